@@ -1,0 +1,19 @@
+"""Users' files in, predictions out. Nothing here knows of models."""
+
+from hf_incremental.files.examples import Examples, read_examples
+from hf_incremental.files.inputs import Chunk, InputStream, stream_inputs
+from hf_incremental.files.media import decode_audio, open_image
+from hf_incremental.files.options import ReadOptions
+from hf_incremental.files.predictions import PredictionWriter
+
+__all__ = [
+    "Chunk",
+    "Examples",
+    "InputStream",
+    "PredictionWriter",
+    "ReadOptions",
+    "decode_audio",
+    "open_image",
+    "read_examples",
+    "stream_inputs",
+]

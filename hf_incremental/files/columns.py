@@ -1,0 +1,97 @@
+"""Find the header of a grid of cells, and the input and label columns in it."""
+
+import re
+import unicodedata
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain, islice
+
+from hf_incremental.errors import DataError
+from hf_incremental.files.options import ReadOptions
+from hf_incremental.files.table import Row, Table, cell_text, is_empty, quoted
+
+HEADER_SEARCH_ROWS = 30
+
+
+@dataclass(frozen=True)
+class Role:
+    """What a column is for, with its obvious names in groups of falling preference."""
+
+    name: str
+    obvious: tuple[str, ...]
+
+    def matches(self, columns: Sequence[str], chosen: str | None) -> list[int]:
+        if chosen in columns:
+            return [index for index, column in enumerate(columns) if column == chosen]
+        for group in [_key(chosen)] if chosen else self.obvious:
+            if found := [index for index, column in enumerate(columns) if _key(column) in group.split()]:
+                return found
+        return []
+
+    def find(self, table: Table, chosen: str | None) -> int:
+        found = self.matches(table.columns, chosen)
+        flag = f"--{self.name}-column"
+        if not found:
+            missing = f"column {chosen!r}" if chosen else f"obvious {self.name} column"
+            raise DataError(
+                f"{table.name} has no {missing}. Its columns are {quoted(table.columns)}. "
+                f"Name the {self.name} column with {flag}, or add a header row if there is none."
+            )
+        if len(found) > 1:
+            raise DataError(
+                f"{table.name} has several possible {self.name} columns: {quoted(table.columns[i] for i in found)}. "
+                f"Choose one with {flag}, after renaming it if they share a name."
+            )
+        if not chosen and _key(table.columns[found[0]]) != self.name:
+            table.notes.append(f"{table.name}: took {table.columns[found[0]]!r} as the {self.name} column.")
+        return found[0]
+
+
+TEXT = Role("text", ("text", "texts sentence utterance message query question review comment content body input tweet"))
+# Data sets that have both keep the names in label_text and bare ids in label.
+LABEL = Role(
+    "label",
+    ("labeltext labelname", "label", "labels class category intent target sentiment topic tag tags", "score rating"),
+)
+
+
+def _key(column: str) -> str:
+    return re.sub(r"[\s_\-\ufeff]", "", unicodedata.normalize("NFKC", column).casefold())
+
+
+def find_input(table: Table, options: ReadOptions) -> int:
+    """The column that the model reads. A lone image or audio column wins over its captions."""
+    if len(table.media) == 1 and not options.text_column:
+        return table.columns.index(next(iter(table.media)))
+    return TEXT.find(table, options.text_column)
+
+
+def roles_named(columns: Sequence[str], options: ReadOptions) -> int:
+    return bool(TEXT.matches(columns, options.text_column)) + bool(LABEL.matches(columns, options.label_column))
+
+
+def table_from_grid(name: str, grid: Iterator[Row], options: ReadOptions) -> Table:
+    """Split the rows of a CSV file or a sheet into a title, the header and the data."""
+    top = list(islice(grid, HEADER_SEARCH_ROWS))
+    widths = [sum(not is_empty(cell) for cell in cells) for _, cells in top]
+    if not any(widths):
+        return Table(name, [], iter(()))
+    # A title is narrower than its table. Looking no further keeps a row labelled "question" from being the header.
+    names = [[cell_text(cell).strip() for cell in cells] for _, cells in top[: widths.index(max(widths)) + 1]]
+    header = max(range(len(names)), key=lambda row: (roles_named(names[row], options), widths[row]))
+    table = Table(name, names[header], _fit(name, chain(top[header + 1 :], grid), len(names[header])))
+    if any(widths[:header]):
+        table.notes.append(f"{name}: took row {top[header][0]} as the header and skipped the rows above it.")
+    return table
+
+
+def _fit(name: str, rows: Iterator[Row], width: int) -> Iterator[Row]:
+    for number, cells in rows:
+        if cells and len(cells) != width:
+            if not all(map(is_empty, cells[width:])):
+                raise DataError(
+                    f"{name}, row {number}: {len(cells)} cells under a header of {width}. "
+                    "Put double quotes around a text that holds the separator."
+                )
+            cells = (cells + [""] * width)[:width]
+        yield number, cells

@@ -1,0 +1,155 @@
+"""Turn label cells into the names that the model knows, or will learn."""
+
+import re
+import unicodedata
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+from hf_incremental.errors import DataError
+from hf_incremental.files.options import ReadOptions
+from hf_incremental.files.table import cell_text, quoted
+
+MAX_LABELS = 50_000
+MAX_LABEL_CHARACTERS = 1_000
+# Below this many rows, one row for each label is as likely to be meant as to be a mistake.
+UNIQUE_CHECK_ROWS = 20
+UNIQUE_SHARE = 0.9
+WHOLE_NUMBER = re.compile(r"(0|-?[1-9][0-9]*)(?:\.0+)?")
+SPREADSHEET_ERROR = re.compile(r"#(?:N/A|REF!|VALUE!|NAME\?|DIV/0!|NUM!|NULL!)")
+
+
+def _spelling(cell: Any) -> str:
+    """A column with a gap is exported as floats, so 1.0 is the label 1."""
+    text = cell_text(cell).strip()
+    return whole[1] if (whole := WHOLE_NUMBER.fullmatch(text)) else text
+
+
+class LabelColumn:
+    """Collects the spellings in a column. Which label each stands for is settled once all have been seen."""
+
+    def __init__(self, name: str, known: Sequence[str], options: ReadOptions, multiple: bool) -> None:
+        self._name = name
+        self._known = list(known)
+        self._known_spellings = {_spelling(label) for label in known}
+        self._options = options
+        self._multiple = multiple
+        self._counts: Counter[str] = Counter()
+        self._first_row: dict[str, int] = {}
+        self._rows = 0
+
+    def read(self, number: int, cell: Any) -> str | list[str]:
+        items = cell if isinstance(cell, list) else self._split(cell)
+        if any(isinstance(item, list | dict | bytes) for item in items):
+            raise self._error(number, "the label is a nested value. Name a column of labels with --label-column.")
+        spellings = [spelling for item in items if (spelling := _spelling(item))]
+        if not self._multiple and len(spellings) != 1:
+            raise self._error(number, f"{len(spellings)} labels, where this task takes one. Keep one label a row.")
+        if len(spellings) > 2 and set(spellings) <= {"0", "1"}:
+            raise self._error(number, "the labels are a vector of 0 and 1. List the names of the labels that apply.")
+        for spelling in spellings:
+            if spelling not in self._first_row:
+                self._admit(number, spelling)
+            self._counts[spelling] += 1
+        self._rows += 1
+        return spellings if self._multiple else spellings[0]
+
+    def _split(self, cell: Any) -> list[Any]:
+        if not self._multiple or not isinstance(cell, str) or cell.strip() in self._known_spellings:
+            return [cell]
+        text = cell.strip()
+        if text.startswith("[") and text.endswith("]"):
+            # A list as JSON, Python or NumPy prints it.
+            return ["".join(item) for item in re.findall(r""""([^"]*)"|'([^']*)'|([^,\s][^,]*)""", text[1:-1])]
+        return text.split("|") if "|" in text else re.split("[,;]", text)
+
+    def _admit(self, number: int, spelling: str) -> None:
+        if len(self._first_row) == MAX_LABELS:
+            raise self._error(number, f"over the limit of {MAX_LABELS:,} labels. Check --label-column.")
+        if len(spelling) > MAX_LABEL_CHARACTERS:
+            raise self._error(number, f"a label of over {MAX_LABEL_CHARACTERS:,} characters. Check --label-column.")
+        if SPREADSHEET_ERROR.fullmatch(spelling):
+            raise self._error(number, f"the label is the spreadsheet error {spelling}. Correct its formula.")
+        self._first_row[spelling] = number
+
+    def settle(self, training: bool, column_is_certain: bool) -> tuple[dict[str, str], list[str]]:
+        """The label that each spelling stands for, and notes for the summary."""
+        if self._options.label_ids:
+            return self._by_id(), []
+        self._refuse_possible_ids()
+        labels = self._by_name()
+        notes = []
+        if changed := [f"{old} → {new}" for old, new in labels.items() if old != new]:
+            notes.append(
+                f"{self._name}: matched labels to another spelling ({len(changed):,}): {quoted(changed, 5)}. "
+                "--exact-labels keeps them apart."
+            )
+        new = set(labels.values()).difference(self._known)
+        if training:
+            self._refuse_too_many(len(new), column_is_certain)
+        elif new and self._known:
+            uses = sum(self._counts[spelling] for spelling in labels if labels[spelling] in new)
+            notes.append(f"{self._name}: labels that the model does not know (rows: {uses:,}): {quoted(sorted(new))}.")
+        return labels, notes
+
+    def _by_id(self) -> dict[str, str]:
+        if not self._known:
+            raise DataError(f"{self._name}: the model has no labels yet, so it has no ids. Leave out --label-ids.")
+        names = {str(index): label for index, label in enumerate(self._known)}
+        for spelling, number in self._first_row.items():
+            if spelling not in names:
+                raise self._error(
+                    number,
+                    f"{spelling!r} is not one of the model's ids, 0 to {len(names) - 1}. "
+                    "To add labels, write all labels as names and leave out --label-ids.",
+                )
+        return names
+
+    def _refuse_possible_ids(self) -> None:
+        if any(map(WHOLE_NUMBER.fullmatch, self._known)) or not all(map(WHOLE_NUMBER.fullmatch, self._first_row)):
+            return
+        for spelling, number in self._first_row.items():
+            if 0 <= int(spelling) < len(self._known):
+                raise self._error(
+                    number,
+                    f"the label {spelling} could be a new name or the model's id for {self._known[int(spelling)]!r}. "
+                    "Pass --label-ids if the numbers are the model's ids; otherwise write the labels as words.",
+                )
+
+    def _by_name(self) -> dict[str, str]:
+        """The model's spelling wins, and after it the most frequent one in the file."""
+        candidates: dict[str, list[str]] = defaultdict(list)
+        for label in self._known:
+            candidates[self._key(label)].append(label)
+        labels = {}
+        for spelling, _ in self._counts.most_common():
+            matches = candidates.setdefault(self._key(spelling), [unicodedata.normalize("NFC", spelling)])
+            if len(matches) > 1 and spelling not in matches:
+                problem = f"the label {spelling!r} could be any of the model's {quoted(matches)}. Spell it exactly."
+                raise self._error(self._first_row[spelling], problem)
+            labels[spelling] = spelling if spelling in matches else matches[0]
+        return labels
+
+    def _key(self, label: str) -> str:
+        if self._options.exact_labels:
+            return _spelling(label)
+        folded = unicodedata.normalize("NFKC", _spelling(label)).casefold()
+        # Cf holds the invisible characters that come along with pasted text.
+        return "".join(char for char in folded if not char.isspace() and unicodedata.category(char) != "Cf")
+
+    def _refuse_too_many(self, new: int, column_is_certain: bool) -> None:
+        if new + len(self._known) > MAX_LABELS:
+            raise DataError(
+                f"{self._name}: {new:,} new labels would take the model over the limit of {MAX_LABELS:,}. "
+                "Check --label-column."
+            )
+        values = max(self._rows, self._counts.total())
+        if not column_is_certain and self._rows >= UNIQUE_CHECK_ROWS and new > UNIQUE_SHARE * values:
+            raise DataError(
+                f"{self._name}: {new:,} different labels in {self._rows:,} rows ({quoted(self._first_row, 3)}), "
+                "which looks like ids, texts or measurements. Name the right column with --label-column; "
+                "naming this one confirms it."
+            )
+
+    def _error(self, number: int, problem: str) -> DataError:
+        return DataError(f"{self._name}, row {number}: {problem}")

@@ -1,0 +1,53 @@
+"""Write predictions as CSV that is safe to open in a spreadsheet."""
+
+import csv
+import re
+from collections.abc import Sequence
+from typing import TextIO
+
+from hf_incremental.files.inputs import Chunk
+
+ADDED_COLUMNS = ["prediction", "score"]
+# A signed number is not a formula, and stays a number.
+FORMULA = re.compile(r"(?![+-]\d*[.,]?\d+(?:[eE][+-]?\d+)?\Z)(?:[\t\r]|\s*[=+\-@＝＋－＠])")
+
+Value = str | float | Sequence[str] | Sequence[float] | None
+
+
+class PredictionWriter:
+    """Writes the header at once, then each chunk's rows with their prediction and score."""
+
+    def __init__(self, stream: TextIO, columns: Sequence[str]) -> None:
+        self._stream = stream
+        self._writer = csv.writer(stream, lineterminator="\n")
+        self._quoting_writer = csv.writer(stream, lineterminator="\n", quoting=csv.QUOTE_ALL)
+        self._write_row([*(_free_name(column, columns) for column in columns), *ADDED_COLUMNS])
+
+    def write(self, chunk: Chunk, predictions: Sequence[Value], scores: Sequence[Value] | None = None) -> None:
+        """Give one prediction and score for each of `chunk.inputs`. Other rows, and None, get empty cells."""
+        pairs = zip(predictions, [None] * len(predictions) if scores is None else scores, strict=True)
+        results = dict(zip(chunk.positions, pairs, strict=True))
+        for position, cells in enumerate(chunk.cells):
+            self._write_row([*cells, *map(_format, results.get(position, (None, None)))])
+        self._stream.flush()
+
+    def _write_row(self, cells: list[str]) -> None:
+        # Before Python 3.13, csv may leave a carriage return unquoted, which starts a new row.
+        writer = self._quoting_writer if any("\r" in cell for cell in cells) else self._writer
+        writer.writerow("'" + cell if FORMULA.match(cell) else cell for cell in cells)
+
+
+def _free_name(column: str, columns: Sequence[str]) -> str:
+    """The added columns always keep their names, so an earlier prediction becomes input_prediction."""
+    if column in ADDED_COLUMNS:
+        while column in columns:
+            column = f"input_{column}"
+    return column
+
+
+def _format(value: Value) -> str:
+    if value is None or isinstance(value, str):
+        return value or ""
+    if isinstance(value, Sequence):
+        return "|".join(map(_format, value))
+    return f"{value:.7g}"

@@ -1,0 +1,82 @@
+"""Tell what kind of source a name stands for, and open it."""
+
+import re
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import IO
+
+from hf_incremental.errors import DataError
+from hf_incremental.files import data_sets, folders, text_files, workbooks
+from hf_incremental.files.table import Request, Table
+
+TEXT_READERS = {
+    **dict.fromkeys([".csv", ".tsv", ".tab"], text_files.read_delimited),
+    **dict.fromkeys([".jsonl", ".ndjson"], text_files.read_json_lines),
+    ".json": text_files.read_json,
+    ".txt": text_files.read_plain,
+    "": text_files.read_unnamed,
+}
+BINARY_READERS = {
+    **dict.fromkeys([".xlsx", ".xlsm", ".xls", ".ods"], workbooks.read_workbook),
+    **dict.fromkeys([".parquet", ".pq"], data_sets.read_parquet),
+    **dict.fromkeys(folders.MODALITIES, folders.read_media_file),
+}
+
+
+@contextmanager
+def open_table(source: str, request: Request) -> Iterator[Table]:
+    with ExitStack() as stack:
+        try:
+            table = _open(source, request, stack)
+        except OSError as error:
+            raise DataError(f"{source} cannot be read ({error}). Check the path and its permissions.") from None
+        if not table.columns:
+            raise DataError(f"{table.name} has no rows. Check that it is the right file, and that it was saved.")
+        yield table
+
+
+def _open(source: str, request: Request, stack: ExitStack) -> Table:
+    if source == "-":
+        return _read_text("standard input", "", sys.stdin.buffer, request, stack)
+    path = Path(source).expanduser()
+    suffix = path.suffix.lower()
+    if not source or not path.exists():
+        if _could_be_hub_id(source):
+            return data_sets.read_hub(source, request)
+        raise DataError(f"{source}: no such file or folder. Check the path; a Hub data set is written owner/name.")
+    if path.is_dir():
+        saved = (path / "state.json").exists() or (path / "dataset_dict.json").exists()
+        return data_sets.read_saved(path, request) if saved else folders.read_folder(path, request)
+    if suffix in BINARY_READERS:
+        return BINARY_READERS[suffix](path, request)
+    if suffix in TEXT_READERS:
+        return _read_text(source, suffix, stack.enter_context(path.open("rb")), request, stack)
+    raise DataError(f"{source}: {suffix} files cannot be read. Use .csv, .tsv, .xlsx, .json, .jsonl, .parquet or .txt.")
+
+
+def _could_be_hub_id(source: str) -> bool:
+    """A mistyped path must not be sent to the Hub."""
+    path = Path(source)
+    file_suffixes = {*TEXT_READERS, *BINARY_READERS, ".gz", ".zip"} - {""}
+    return (
+        re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source, re.ASCII) is not None
+        and path.suffix.lower() not in file_suffixes
+        and not path.parent.exists()
+    )
+
+
+def _read_text(name: str, suffix: str, stream: IO[bytes], request: Request, stack: ExitStack) -> Table:
+    if not suffix:
+        # A pipe cannot be read twice. The copy has no name, so it cannot outlive the process.
+        pipe, stream = stream, stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+        shutil.copyfileobj(pipe, stream)
+        stream.seek(0)
+    file = text_files.TextFile(name, stream, request.options.encoding)
+    table = TEXT_READERS[suffix](file, request)
+    if not file.encoding.lower().startswith("utf"):
+        table.notes.append(f"{name}: not Unicode, read as {file.encoding}. --encoding sets another encoding.")
+    return table
