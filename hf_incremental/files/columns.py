@@ -5,6 +5,7 @@ import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice
+from typing import Any
 
 from hf_incremental.errors import DataError
 from hf_incremental.files.options import ReadOptions
@@ -70,18 +71,33 @@ def roles_named(columns: Sequence[str], options: ReadOptions) -> int:
     return bool(TEXT.matches(columns, options.text_column)) + bool(LABEL.matches(columns, options.label_column))
 
 
+@dataclass(frozen=True)
+class Header:
+    row: int
+    """Counted from 0."""
+    names: list[str]
+    roles: int
+    """How many of the text and label columns it names."""
+
+
+def find_header(top: Sequence[list[Any]], options: ReadOptions) -> Header:
+    """The first row that names the text and label columns, or failing that the one that looks most like a header."""
+    rows = [[cell_text(cell).strip() for cell in cells] for cells in top] or [[]]
+    headers = [Header(row, names, roles_named(names, options)) for row, names in enumerate(rows)]
+    # A title is seldom as wide as its table. Below that width, one name is too little: it may be the label "question".
+    widest = max(headers, key=lambda header: sum(map(bool, header.names)))
+    named = [header for header in headers if header.roles > (header.row > widest.row)]
+    return max(named, key=lambda header: header.roles, default=widest)
+
+
 def table_from_grid(name: str, grid: Iterator[Row], options: ReadOptions) -> Table:
     """Split the rows of a CSV file or a sheet into a title, the header and the data."""
     top = list(islice(grid, HEADER_SEARCH_ROWS))
-    widths = [sum(not is_empty(cell) for cell in cells) for _, cells in top]
-    if not any(widths):
-        return Table(name, [], iter(()))
-    # A title is narrower than its table. Looking no further keeps a row labelled "question" from being the header.
-    names = [[cell_text(cell).strip() for cell in cells] for _, cells in top[: widths.index(max(widths)) + 1]]
-    header = max(range(len(names)), key=lambda row: (roles_named(names[row], options), widths[row]))
-    table = Table(name, names[header], _fit(name, chain(top[header + 1 :], grid), len(names[header])))
-    if any(widths[:header]):
-        table.notes.append(f"{name}: took row {top[header][0]} as the header and skipped the rows above it.")
+    header = find_header([cells for _, cells in top], options)
+    columns = header.names if any(header.names) else []
+    table = Table(name, columns, _fit(name, chain(top[header.row + 1 :], grid), len(columns)))
+    if header.row:
+        table.notes.append(f"{name}: took row {header.row + 1} as the header and skipped the rows above it.")
     return table
 
 

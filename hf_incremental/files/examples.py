@@ -83,7 +83,7 @@ def read_examples(
             rows = datasets.Dataset.from_file(str(path), in_memory=small)
             if not len(rows):
                 problem = (
-                    f"{table.name} has no rows with both {inputs.modality} and a label. Add rows under its header."
+                    f"{table.name} has no rows with both {inputs.modality} and a label. Check the file and its columns."
                 )
                 raise DataError(" ".join([problem, *notes]))
         except BaseException:
@@ -103,6 +103,7 @@ def _pairs(
             f"{table.name}: {table.columns[index]!r} cannot be both the input and the label. "
             "Name two columns with --text-column and --label-column."
         )
+    hint = " Write [] where no label applies." if isinstance(targets, LabelColumn) and targets.multiple else ""
     for number, cells in table.rows:
         if (value := inputs.read(number, cells)) is None:
             continue
@@ -114,7 +115,7 @@ def _pairs(
         elif training:
             raise DataError(
                 f"{table.name}, row {number}: the label is missing (column {table.columns[index]!r}). "
-                "Fill it in, or delete the row."
+                "Fill it in, or delete the row." + hint
             )
         else:
             inputs.skip("rows with no label", f"row {number}")

@@ -1,5 +1,6 @@
 """The model's inputs in a table, and the stream of them that `predict` reads."""
 
+import unicodedata
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -28,7 +29,7 @@ class InputColumn:
 
     def read(self, number: int, cells: list[Any]) -> Any:
         """The row's text or undecoded media cell, or None if the model cannot use it."""
-        cell = cells[self.index] if cells else None
+        cell: Any = cells[self.index] if cells else None
         if is_empty(cell):
             kind = "empty rows" if all(map(is_empty, cells)) else f"rows with no {self.modality}"
             self.skip(kind, f"row {number}")
@@ -48,7 +49,7 @@ class InputColumn:
         elif len(text := cell_text(cell).strip()) > MAX_FIELD_CHARACTERS:
             problem = f"the text is over the limit of {MAX_FIELD_CHARACTERS:,} characters. Shorten it."
         else:
-            return text
+            return unicodedata.normalize("NFC", text)
         raise DataError(f"{self._name}, row {number}: {problem}")
 
     def skip(self, kind: str, where: str) -> None:

@@ -33,7 +33,7 @@ class LabelColumn:
         self._known = list(known)
         self._known_spellings = {_spelling(label) for label in known}
         self._options = options
-        self._multiple = multiple
+        self.multiple = multiple
         self._counts: Counter[str] = Counter()
         self._first_row: dict[str, int] = {}
         self._rows = 0
@@ -43,7 +43,7 @@ class LabelColumn:
         if any(isinstance(item, list | dict | bytes) for item in items):
             raise self._error(number, "the label is a nested value. Name a column of labels with --label-column.")
         spellings = [spelling for item in items if (spelling := _spelling(item))]
-        if not self._multiple and len(spellings) != 1:
+        if not self.multiple and len(spellings) != 1:
             raise self._error(number, f"{len(spellings)} labels, where this task takes one. Keep one label a row.")
         if len(spellings) > 2 and set(spellings) <= {"0", "1"}:
             raise self._error(number, "the labels are a vector of 0 and 1. List the names of the labels that apply.")
@@ -52,10 +52,10 @@ class LabelColumn:
                 self._admit(number, spelling)
             self._counts[spelling] += 1
         self._rows += 1
-        return spellings if self._multiple else spellings[0]
+        return spellings if self.multiple else spellings[0]
 
     def _split(self, cell: Any) -> list[Any]:
-        if not self._multiple or not isinstance(cell, str) or cell.strip() in self._known_spellings:
+        if not self.multiple or not isinstance(cell, str) or cell.strip() in self._known_spellings:
             return [cell]
         text = cell.strip()
         if text.startswith("[") and text.endswith("]"):

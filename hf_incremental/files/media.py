@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 import soundfile
-import soxr
 from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
@@ -44,7 +43,12 @@ def decode_audio(cell: Mapping[str, Any], sampling_rate: int | None) -> NDArray[
     if not len(channels):
         raise DataError(f"the audio {cell.get('path') or 'cell'} has no samples. Replace or remove it.")
     samples: NDArray[np.float32] = channels.mean(axis=1)
-    return samples if sampling_rate in (None, rate) else soxr.resample(samples, rate, sampling_rate)
+    if sampling_rate in (None, rate):
+        return samples
+    # Imported late: it is slow to load, and only audio needs it.
+    from scipy.signal import resample_poly
+
+    return resample_poly(samples, sampling_rate, rate).astype(np.float32)
 
 
 def _content(cell: Mapping[str, Any]) -> io.BytesIO | str:

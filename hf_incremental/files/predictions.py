@@ -2,7 +2,7 @@
 
 import csv
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import TextIO
 
 from hf_incremental.files.inputs import Chunk
@@ -11,7 +11,7 @@ ADDED_COLUMNS = ["prediction", "score"]
 # A signed number is not a formula, and stays a number.
 FORMULA = re.compile(r"(?![+-]\d*[.,]?\d+(?:[eE][+-]?\d+)?\Z)(?:[\t\r]|\s*[=+\-@＝＋－＠])")
 
-Value = str | float | Sequence[str] | Sequence[float] | None
+Value = str | float | Iterable[str] | Iterable[float] | None
 
 
 class PredictionWriter:
@@ -48,6 +48,6 @@ def _free_name(column: str, columns: Sequence[str]) -> str:
 def _format(value: Value) -> str:
     if value is None or isinstance(value, str):
         return value or ""
-    if isinstance(value, Sequence):
+    if isinstance(value, Iterable):
         return "|".join(map(_format, value))
     return f"{value:.7g}"

@@ -15,8 +15,7 @@ from hf_incremental.files.table import Request, Table
 
 TEXT_READERS = {
     **dict.fromkeys([".csv", ".tsv", ".tab"], text_files.read_delimited),
-    **dict.fromkeys([".jsonl", ".ndjson"], text_files.read_json_lines),
-    ".json": text_files.read_json,
+    **dict.fromkeys([".json", ".jsonl", ".ndjson"], text_files.read_json),
     ".txt": text_files.read_plain,
     "": text_files.read_unnamed,
 }

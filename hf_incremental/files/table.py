@@ -50,7 +50,8 @@ class Table:
 def cell_text(cell: Any) -> str:
     """A cell as a CSV export would spell it, so that every format gives the same rows."""
     if isinstance(cell, str):
-        return cell
+        # JSON can hold half of an emoji, which no encoder accepts.
+        return cell if cell.isascii() else cell.encode(errors="replace").decode()
     if cell is None or (isinstance(cell, float) and math.isnan(cell)):
         return ""
     if isinstance(cell, float) and cell.is_integer():

@@ -4,20 +4,22 @@ import csv
 import io
 import json
 from collections.abc import Callable, Iterator
+from itertools import islice
 from typing import IO, Any
 
 import chardet
-import clevercsv
 
 from hf_incremental.errors import DataError
-from hf_incremental.files.columns import TEXT, table_from_grid
+from hf_incremental.files.columns import HEADER_SEARCH_ROWS, TEXT, Header, find_header, table_from_grid
 from hf_incremental.files.table import Request, Row, Table
 
 MAX_FIELD_CHARACTERS = 10_000_000
+HEADER_CHARACTERS = 100_000
 ENCODING_SAMPLE_BYTES = 4_000_000
-SEPARATOR_SAMPLE_CHARACTERS = 20_000
 # Left to choose among all code pages, a detector takes short Western texts for Baltic or Central European ones.
-ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+ENCODINGS = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+SEPARATORS = ",;\t|"
+NO_SEPARATOR = "\x1f"
 
 
 class TextFile:
@@ -25,15 +27,17 @@ class TextFile:
 
     def __init__(self, name: str, stream: IO[bytes], encoding: str | None) -> None:
         self.name = name
-        sample = stream.read(ENCODING_SAMPLE_BYTES)
-        self.encoding = (
+        encoding = (
             encoding
-            or chardet.detect(sample, max_bytes=ENCODING_SAMPLE_BYTES, include_encodings=ENCODINGS, compat_names=False)[
-                "encoding"
-            ]
+            or chardet.detect(
+                stream.read(ENCODING_SAMPLE_BYTES),
+                max_bytes=ENCODING_SAMPLE_BYTES,
+                include_encodings=ENCODINGS,
+                compat_names=False,
+            )["encoding"]
         )
-        if self.encoding is None:
-            raise DataError(f"{name} does not look like text. Save it as UTF-8, or name its encoding with --encoding.")
+        # An ASCII sample says nothing about the rest of the file.
+        self.encoding = encoding if encoding and encoding != "ascii" else "utf-8"
         try:
             self._text = io.TextIOWrapper(stream, self.encoding, newline=None)
         except LookupError:
@@ -51,24 +55,31 @@ class TextFile:
                 "Name its encoding with --encoding, such as --encoding cp1252."
             ) from None
 
-    def start(self) -> str:
-        sample = ""
-        for line in self.lines():
-            sample += line
-            if len(sample) > SEPARATOR_SAMPLE_CHARACTERS:
-                break
-        return sample[:SEPARATOR_SAMPLE_CHARACTERS]
+    def first_lines(self) -> list[str]:
+        """The first two lines that are not blank, padded with empty ones."""
+        return [*islice(filter(None, map(str.strip, self.lines())), 2), "", ""][:2]
 
 
 def read_delimited(file: TextFile, request: Request) -> Table:
-    dialect = clevercsv.Detector().detect(file.start(), delimiters=[",", ";", "\t", "|"])
-    # A file of one column has no separator, and its commas belong to the texts.
-    separator = (dialect and dialect.delimiter) or "\x1f"
+    separator, _ = _separator_and_header(file, request)
     return table_from_grid(file.name, _delimited_rows(file, separator), request.options)
 
 
-def _delimited_rows(file: TextFile, separator: str) -> Iterator[Row]:
+def _separator_and_header(file: TextFile, request: Request) -> tuple[str, Header]:
+    """The separator is the one between the column names. The rows cannot say, since texts are full of commas."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_FIELD_CHARACTERS))
+    top = [line[:HEADER_CHARACTERS] for line in islice(file.lines(), HEADER_SEARCH_ROWS)]
+    headers = {
+        separator: find_header(list(csv.reader(top, delimiter=separator, skipinitialspace=True)), request.options)
+        for separator in SEPARATORS
+    }
+    separator, header = max(
+        headers.items(), key=lambda item: (item[1].roles, len(item[1].names) > 1, -item[1].row, len(item[1].names))
+    )
+    return (separator if len(header.names) > 1 else NO_SEPARATOR), header
+
+
+def _delimited_rows(file: TextFile, separator: str) -> Iterator[Row]:
     # Without strict, one stray quote swallows the rows after it.
     reader = csv.reader(file.lines(), delimiter=separator, skipinitialspace=True, strict=True)
     number = 0
@@ -76,8 +87,9 @@ def _delimited_rows(file: TextFile, separator: str) -> Iterator[Row]:
         for number, cells in enumerate(reader, 1):
             yield number, cells
     except csv.Error as error:
+        problem = "text follows a closing quote" if "expected after" in str(error) else error
         raise DataError(
-            f"{file.name}, row {number + 1}: not valid CSV ({error}). "
+            f"{file.name}, row {number + 1}: not valid CSV ({problem}). "
             'Close every quoted text, and write a quote inside it twice ("").'
         ) from None
 
@@ -91,34 +103,30 @@ def read_plain(file: TextFile, request: Request) -> Table:
 
 def read_unnamed(file: TextFile, request: Request) -> Table:
     """Standard input has no extension, so its first line says what it holds."""
-    start = file.start().lstrip()
-    if start.removeprefix("[").lstrip().startswith("{"):
+    first, _ = file.first_lines()
+    if first == "[" or first.removeprefix("[").lstrip().startswith("{"):
         return read_json(file, request)
-    header = [name.strip(' "') for name in start.partition("\n")[0].replace(";", ",").replace("\t", ",").split(",")]
-    if TEXT.matches(header, None) or request.labelled or request.options.text_column:
+    _, header = _separator_and_header(file, request)
+    if (header.roles and not header.row) or request.labelled or request.options.text_column:
         return read_delimited(file, request)
     table = read_plain(file, request)
     table.notes.append(f"{file.name}: read as one text a line. For a table, name its column with --text-column.")
     return table
 
 
-def read_json_lines(file: TextFile, request: Request) -> Table:
-    def records() -> Iterator[tuple[int, Any]]:
-        return ((number, _parse(file, line, number)) for number, line in enumerate(file.lines(), 1) if line.strip())
-
-    return _table_from_records(file.name, records)
-
-
 def read_json(file: TextFile, request: Request) -> Table:
-    """A list of records, alone or as the one list in an object. `Dataset.to_json` writes JSON Lines under this name."""
-    first, second, *_ = [*file.start().split("\n", 2), ""]
-    if first.startswith("{") and (second.startswith("{") or not second):
-        return read_json_lines(file, request)
-    document = _parse(file, "".join(file.lines()).rstrip() or "[]", 1)
-    lists = [value for value in document.values() if isinstance(value, list)] if isinstance(document, dict) else []
-    records = lists[0] if len(lists) == 1 else document
-    if not isinstance(records, list):
-        raise DataError(f'{file.name} holds no list of rows. Write it as [{{"text": …, "label": …}}, …].')
+    """JSON Lines or one document, whatever the extension: `Dataset.to_json` writes lines into a .json file."""
+    first, second = file.first_lines()
+    if first.startswith("{") and first.endswith("}") and second:
+        return _table_from_records(
+            file.name, lambda: ((n, _parse(file, line, n)) for n, line in enumerate(file.lines(), 1) if line.strip())
+        )
+    document = _parse(file, "".join(file.lines()), 1) if first else []
+    records = document if isinstance(document, list) else [document]
+    if isinstance(document, dict) and not TEXT.matches(list(document), request.options.text_column):
+        # An export's wrapper, such as {"data": [...]}.
+        lists = [value for value in document.values() if isinstance(value, list)]
+        records = lists[0] if len(lists) == 1 else records
     return _table_from_records(file.name, lambda: enumerate(records, 1))
 
 
