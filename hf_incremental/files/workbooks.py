@@ -13,7 +13,10 @@ def read_workbook(path: Path, request: Request) -> Table:
     """The sheet with the text and label columns; cover sheets and notes are passed over."""
     try:
         with CalamineWorkbook.from_path(path) as book:
-            grids = {name: book.get_sheet_by_name(name).to_python(skip_empty_area=False) for name in book.sheet_names}
+            grids = {
+                name: book.get_sheet_by_name(name, load_merged_cells=False).to_python(skip_empty_area=False)
+                for name in book.sheet_names
+            }
     except CalamineError as error:
         raise DataError(f"{path} is not a readable workbook ({error}). Save it again, or export it as CSV.") from None
     sheets = {
