@@ -3,8 +3,8 @@
 from hf_incremental.files.examples import Examples, read_examples
 from hf_incremental.files.inputs import Chunk, InputStream, stream_inputs
 from hf_incremental.files.media import decode_audio, open_image
-from hf_incremental.files.options import ReadOptions
 from hf_incremental.files.predictions import PredictionWriter
+from hf_incremental.read_options import ReadOptions
 
 __all__ = [
     "Chunk",

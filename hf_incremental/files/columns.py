@@ -8,8 +8,8 @@ from itertools import chain, islice
 from typing import Any
 
 from hf_incremental.errors import DataError
-from hf_incremental.files.options import ReadOptions
 from hf_incremental.files.table import Row, Table, cell_text, is_empty, quoted
+from hf_incremental.read_options import ReadOptions
 
 HEADER_SEARCH_ROWS = 30
 

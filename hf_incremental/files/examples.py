@@ -14,11 +14,11 @@ from hf_incremental.errors import DataError
 from hf_incremental.files.columns import LABEL
 from hf_incremental.files.inputs import InputColumn
 from hf_incremental.files.labels import LabelColumn
-from hf_incremental.files.options import ReadOptions
 from hf_incremental.files.regression import NumberColumn
 from hf_incremental.files.scratch import scratch_folder
 from hf_incremental.files.sources import open_table
 from hf_incremental.files.table import Modality, Request, Table, is_empty
+from hf_incremental.read_options import ReadOptions
 
 Target = Literal["single_label", "multi_label", "regression"]
 

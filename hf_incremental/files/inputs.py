@@ -11,10 +11,10 @@ from typing import Any
 from hf_incremental.errors import DataError
 from hf_incremental.files.columns import find_input
 from hf_incremental.files.media import decode_audio, open_image
-from hf_incremental.files.options import ReadOptions
 from hf_incremental.files.sources import open_table
 from hf_incremental.files.table import Modality, Request, Table, cell_text, is_empty
 from hf_incremental.files.text_files import MAX_FIELD_CHARACTERS
+from hf_incremental.read_options import ReadOptions
 
 
 class InputColumn:

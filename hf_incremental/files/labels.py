@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from hf_incremental.errors import DataError
-from hf_incremental.files.options import ReadOptions
 from hf_incremental.files.table import cell_text, quoted
+from hf_incremental.read_options import ReadOptions
 
 MAX_LABELS = 50_000
 MAX_LABEL_CHARACTERS = 1_000

@@ -8,7 +8,7 @@ from itertools import islice
 from typing import Any, Literal
 
 from hf_incremental.errors import DataError
-from hf_incremental.files.options import ReadOptions
+from hf_incremental.read_options import ReadOptions
 
 Modality = Literal["text", "image", "audio"]
 Row = tuple[int, list[Any]]

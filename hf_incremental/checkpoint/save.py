@@ -1,0 +1,27 @@
+"""Write a model, its processor and its state as one checkpoint."""
+
+from pathlib import Path
+from typing import Any
+
+from hf_incremental.checkpoint.locate import attached
+from hf_incremental.checkpoint.publish import publish
+
+
+def write_model(model: Any, processor: Any, folder: Path, resumable: bool = False) -> None:
+    # One file, because the commit points to one. `Trainer` resumes only from in-memory tensor names.
+    model.save_pretrained(folder, max_shard_size=2**62, save_original_format=not resumable)
+    if processor is not None:
+        processor.save_pretrained(folder)
+
+
+def save_checkpoint(model: Any, processor: Any, folder: Path) -> None:
+    state = attached(model)
+    if state:
+        state.check(model, "in memory")
+
+    def write(stage: Path) -> None:
+        write_model(model, processor, stage)
+        if state:
+            state.write(stage)
+
+    publish(folder, write)

@@ -1,0 +1,33 @@
+"""The `hf-incremental` command. Heavy libraries are imported only once the arguments are known to be sound."""
+
+import os
+import sys
+from collections.abc import Sequence
+from contextlib import redirect_stdout
+from importlib import import_module
+
+from hf_incremental.cli.arguments import parse
+from hf_incremental.errors import IncrementalError
+
+MISTAKE = 2
+INTERRUPTED = 130
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a subcommand, and return the exit status."""
+    arguments = parse(argv)
+    results = sys.stdout
+    try:
+        # Libraries print their progress to stdout, which is for results alone.
+        with redirect_stdout(sys.stderr):
+            import_module(f"{__name__}.{arguments.command}").run(arguments, results)
+        results.flush()
+    except IncrementalError as error:
+        print(f"hf-incremental: error: {error}", file=sys.stderr)
+        return MISTAKE
+    except KeyboardInterrupt:
+        return INTERRUPTED
+    except BrokenPipeError:
+        # As with `| head`. Python would complain again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), results.fileno())
+    return 0

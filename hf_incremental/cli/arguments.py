@@ -1,0 +1,80 @@
+"""The command line. Options are described once, in the dataclasses that they fill."""
+
+import argparse
+from collections.abc import Sequence
+from dataclasses import fields
+from typing import Any, TypeVar, get_args
+
+from hf_incremental import __version__
+from hf_incremental.config import IncrementalConfig
+from hf_incremental.read_options import ReadOptions
+
+Options = TypeVar("Options", IncrementalConfig, ReadOptions)
+
+
+def parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    """`training_flags` holds what is left for `TrainingArguments`, which is too slow to import here."""
+    parser = argparse.ArgumentParser(
+        prog="hf-incremental", description="Teach a model new labels and data without its old training set."
+    )
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    def command(name: str, help: str, **files: str) -> argparse.ArgumentParser:
+        one = commands.add_parser(name, help=help, description=help, allow_abbrev=False)
+        one.add_argument(
+            "--model", required=True, metavar="M", help="A folder, or a Hub id with an optional @revision."
+        )
+        for flag, text in files.items():
+            one.add_argument(f"--{flag}", required=True, metavar="DIR" if flag == "output" else "DATA", help=text)
+        _add_fields(one.add_argument_group("reading data"), ReadOptions)
+        return one
+
+    learn = command(
+        "learn",
+        "Learn one task, and save a checkpoint that the next one can start from.",
+        train="The new rows.",
+        output="Where the checkpoint goes. It may be the model's own folder.",
+    )
+    learn.epilog = "Every field of TrainingArguments is a flag too, such as --learning-rate or --num-train-epochs."
+    learn.add_argument("--eval", metavar="DATA", help="Rows of old and new labels to measure accuracy on.")
+    learn.add_argument("--method", choices=["auto", "finetune"], default="auto", help="How the model learns.")
+    learn.add_argument(
+        "--incremental-state", metavar="SOURCE", help="Where the model's state is, if not with it, or 'none'."
+    )
+    _add_fields(learn.add_argument_group("keeping what was learned"), IncrementalConfig)
+
+    command("predict", "Write each row with its prediction and score, as CSV.", data="The rows, or - for stdin.")
+    evaluate = command("evaluate", "Measure accuracy on labelled rows.", data="The rows.")
+    evaluate.add_argument("--json", action="store_true", help="Write the figures as JSON.")
+
+    arguments, rest = parser.parse_known_args(argv)
+    if rest and arguments.command != "learn":
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    arguments.training_flags = rest
+    return arguments
+
+
+def _add_fields(group: Any, options: type[Options]) -> None:
+    """The flags that `HfArgumentParser` would make, without the import of torch that it costs."""
+    for field in fields(options):
+        flags = list(dict.fromkeys([f"--{field.name.replace('_', '-')}", f"--{field.name}"]))
+        settings = dict(field.metadata) | {"default": field.default}
+        if field.default is not None and field.default is not False:
+            settings["help"] += " Default: %(default)s."
+        if field.type is bool:
+            group.add_argument(*flags, type=_boolean, nargs="?", const=True, metavar="true|false", **settings)
+            if field.default:
+                group.add_argument(f"--no-{flags[0][2:]}", f"--no_{field.name}", dest=field.name, action="store_false")
+        else:
+            group.add_argument(*flags, type=(get_args(field.type) or [field.type])[0], **settings)
+
+
+def _boolean(text: str) -> bool:
+    if text.lower() not in ("true", "false"):
+        raise argparse.ArgumentTypeError(f"expected true or false, got {text!r}")
+    return text.lower() == "true"
+
+
+def filled(options: type[Options], arguments: argparse.Namespace) -> Options:
+    return options(**{field.name: getattr(arguments, field.name) for field in fields(options)})

@@ -1,0 +1,92 @@
+"""`hf-incremental learn`."""
+
+import argparse
+import tempfile
+from pathlib import Path
+from typing import Any, TextIO
+
+import torch
+from transformers import HfArgumentParser, PrinterCallback, ProgressCallback, TrainingArguments, set_seed
+
+from hf_incremental.checkpoint.locate import attach, attached, find_state
+from hf_incremental.cli.arguments import filled
+from hf_incremental.cli.destination import check_output
+from hf_incremental.cli.models import bfloat16_is_native, load_classifier
+from hf_incremental.cli.summary import summary, tell
+from hf_incremental.config import IncrementalConfig
+from hf_incremental.errors import IncrementalError
+from hf_incremental.files import ReadOptions, read_examples
+from hf_incremental.rows.labels import model_labels
+from hf_incremental.trainer.finetune import learned_labels
+from hf_incremental.trainer.trainer import IncrementalTrainer
+
+DEFAULTS = {
+    "per_device_train_batch_size": 32,
+    "learning_rate": 1e-4,
+    "num_train_epochs": 2,
+    "warmup_steps": 0.1,
+    "train_sampling_strategy": "group_by_length",
+    "save_strategy": "no",
+    "logging_strategy": "no",
+}
+
+
+class _Bar(ProgressCallback):
+    """The progress bar, without the dictionary of timings that `Trainer` prints below it."""
+
+    def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **kwargs: Any) -> None:
+        if "train_runtime" not in logs:
+            super().on_log(args, state, control, logs, **kwargs)
+
+
+def run(arguments: argparse.Namespace, results: TextIO) -> None:
+    config, options = filled(IncrementalConfig, arguments), filled(ReadOptions, arguments)
+    output = Path(arguments.output)
+    check_output(output, arguments.model)
+    with tempfile.TemporaryDirectory() as scratch:
+        args = _training_arguments(arguments.training_flags, output, scratch)
+        set_seed(args.seed)
+        model, processor = load_classifier(arguments.model)
+        attach(model, find_state(model, arguments.incremental_state))
+        known = model_labels(model) if learned_labels(model, attached(model)) else []
+        training = read_examples(arguments.train, options, known_labels=known)
+        tell(training.notes)
+        evaluation = None
+        if arguments.eval:
+            labels = list(dict.fromkeys([*known, *training.rows.unique("label")]))
+            evaluation = read_examples(
+                arguments.eval, options, known_labels=labels, default_split="test", training=False
+            )
+            tell(evaluation.notes)
+        elif args.eval_strategy != "no":
+            raise IncrementalError("--eval-strategy needs rows to evaluate on. Name them with --eval.")
+        trainer = IncrementalTrainer(
+            model=model,
+            args=args,
+            train_dataset=training.rows,
+            eval_dataset=evaluation and evaluation.rows,
+            processing_class=processor,
+            incremental=config,
+        )
+        trainer.remove_callback(PrinterCallback)
+        if trainer.pop_callback(ProgressCallback):
+            trainer.add_callback(_Bar)
+        trainer.train(args.resume_from_checkpoint)
+        trainer.save_model(output)
+    print(summary(trainer.history, output), file=results)
+
+
+def _training_arguments(flags: list[str], output: Path, scratch: str) -> TrainingArguments:
+    parser = HfArgumentParser(
+        TrainingArguments, prog="hf-incremental learn", usage=argparse.SUPPRESS, allow_abbrev=False
+    )
+    parser.set_defaults(**DEFAULTS, bf16=None, use_cpu=not torch.accelerator.is_available())
+    values = vars(parser.parse_args(flags))
+    if values["bf16"] is None:
+        values["bf16"] = not values["fp16"] and bfloat16_is_native()
+    # `Trainer` creates its folder at once, and a task that fails should leave nothing behind.
+    values["output_dir"] = values["output_dir"] or (scratch if values["save_strategy"] == "no" else str(output))
+    try:
+        return TrainingArguments(**values)
+    except ValueError as error:
+        raise IncrementalError(str(error)) from None

@@ -1,0 +1,33 @@
+"""What the command tells a person."""
+
+import sys
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from hf_incremental.files.table import quoted
+
+
+def tell(notes: Iterable[str]) -> None:
+    for note in notes:
+        print(note, file=sys.stderr)
+
+
+def summary(history: Sequence[dict[str, Any]], output: Path) -> str:
+    task = history[-1]
+    added, measured = task["labels_added"], task["evaluation"]
+    lines = {
+        "Labels added": f"{len(added):,}: {quoted(added)}" if added else "none",
+        "Rows kept": f"{task['replay_rows']:,}" + " (raw data, stored in the checkpoint)" * bool(task["replay_rows"]),
+    }
+    for group in ("old", "new"):
+        if f"{group}_accuracy" in measured:
+            figure = f"{measured[f'{group}_accuracy']:.1%} on {measured[f'{group}_rows']:,} rows"
+            before = measured.get(f"{group}_accuracy_before")
+            lines[f"Accuracy, {group}"] = figure + ("" if before is None else f" ({before:.1%} before this task)")
+    if "accuracy" not in measured:
+        lines["Accuracy"] = "not measured: --eval takes rows that were not trained on"
+    if left_out := measured.get("trained_rows_left_out"):
+        lines["Left out"] = f"{left_out:,} rows of --eval, which were trained on"
+    title = f"Task {len(history)} learned from {task['rows']:,} rows, and saved to {output}"
+    return "\n".join([title, *(f"  {name + ':':<15}{text}" for name, text in lines.items())])

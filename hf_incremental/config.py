@@ -1,0 +1,92 @@
+"""The settings of a task. This module imports no heavy library, so that the command's help is instant."""
+
+import math
+from dataclasses import dataclass, field, fields
+from numbers import Integral, Real
+from typing import Any
+
+from hf_incremental.errors import IncrementalError
+
+DEFAULT_REPLAY_PER_LABEL = 10
+# Apart from the fields, because `HfArgumentParser` hands all of their metadata to argparse.
+_RANGES: dict[str, tuple[type, float, float]] = {
+    "replay_per_label": (Integral, 1, math.inf),
+    "fdr_fraction": (Real, 0, 1),
+    "border_top_k": (Integral, 1, math.inf),
+    "shutoff_share": (Real, 0, 1),
+    "alpha": (Real, 0, math.inf),
+    "distill_weight": (Real, 0, math.inf),
+}
+
+
+def _choice(*choices: str, help: str) -> Any:
+    return field(default=choices[0], metadata={"help": help, "choices": choices})
+
+
+def _option(default: Any, help: str) -> Any:
+    return field(default=default, metadata={"help": help})
+
+
+def check_range(name: str, value: Any, kind: type, low: float, high: float = math.inf) -> None:
+    number: Any = value if isinstance(value, kind) and not isinstance(value, bool) else math.nan
+    if not (math.isfinite(number) and low <= number <= high):
+        limits = f"at least {low:g}" if math.isinf(high) else f"{low:g} to {high:g}"
+        raise IncrementalError(f"`{name}` must be a {'whole ' * (kind is Integral)}number, {limits}; got {value!r}.")
+
+
+@dataclass
+class IncrementalConfig:
+    """How a task keeps what earlier ones taught. Each field is also a flag of `hf-incremental learn`."""
+
+    replay: str = _choice(
+        "auto",
+        "fdr",
+        "border_control",
+        "random",
+        "none",
+        help="Which rows are stored and trained on again in later tasks. 'none' also discards rows already stored.",
+    )
+    replay_per_label: int | None = _option(
+        None, f"Rows stored for each label, at most. By default as in the checkpoint, or {DEFAULT_REPLAY_PER_LABEL}."
+    )
+    fdr_fraction: float | None = _option(
+        None, "With replay 'fdr', as published: add this share of each task's rows, with no budget."
+    )
+    border_top_k: int | None = _option(
+        None,
+        "With replay 'border_control', as published: add each task's k largest errors and the row farthest from "
+        "each, with no budget.",
+    )
+    protect: str = _choice(
+        "auto",
+        "shutoff",
+        "none",
+        help="How important weights are held in place. 'auto' only stores their importance, and 'none' does not.",
+    )
+    shutoff_mode: str = _choice(
+        "auto", "hard", "regularised", help="Whether shut-off weights are frozen, or pulled back after each step."
+    )
+    shutoff_share: float = _option(
+        0.5, "The share of the weights with any importance that are shut off. 1 is the paper's rule."
+    )
+    alpha: float = _option(0.1, "The strength of the pull-back in regularised shut-off.")
+    distill: str = _choice(
+        "features", "logits", "none", help="Which outputs of the previous model the new one is kept close to."
+    )
+    distill_weight: float = _option(3.0, "The weight of distillation. Lower it to let the encoder change more.")
+    realign_head: bool = _option(True, "Refit the head to all labels from stored statistics after each task.")
+
+    def __post_init__(self) -> None:
+        for option in fields(self):
+            value = getattr(self, option.name)
+            if (choices := option.metadata.get("choices")) and value not in choices:
+                raise IncrementalError(f"`{option.name}` must be one of {', '.join(choices)}; got {value!r}.")
+            if option.name in _RANGES and not (value is None and option.default is None):
+                check_range(option.name, value, *_RANGES[option.name])
+        for name, method in (("fdr_fraction", "fdr"), ("border_top_k", "border_control")):
+            if getattr(self, name) is not None and (self.replay != method or self.replay_per_label is not None):
+                raise IncrementalError(f"`{name}` needs replay={method!r}, and replaces `replay_per_label`.")
+
+    @property
+    def hard_shutoff(self) -> bool:
+        return self.shutoff_mode == "hard"

@@ -1,0 +1,1 @@
+"""The stock linear head: growing it, and realigning it from statistics of its input."""

@@ -1,0 +1,132 @@
+"""Find a classifier's output layer, read its input, and give it more labels."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hf_incremental.errors import IncrementalError
+from hf_incremental.rows import Batch, Rows, sweep
+from hf_incremental.rows.labels import model_labels
+
+
+def find_head(model: Any) -> nn.Linear:
+    """The last linear layer, which has one output for each label."""
+    head = next((module for module in reversed(list(model.modules())) if isinstance(module, nn.Linear)), None)
+    labels = getattr(getattr(model, "config", None), "id2label", None)
+    if head is None or labels is None or head.out_features != len(labels):
+        raise IncrementalError(
+            f"{type(model).__name__} does not end in a linear layer with one output for each entry of "
+            "`config.id2label`. Load it with `AutoModelForSequenceClassification`."
+        )
+    return head
+
+
+def head_is_trained(model: Any) -> bool:
+    """Whether a head without incremental state has had training, whatever its labels are called."""
+    head = find_head(model)
+    if head.bias is not None:
+        if not head.bias.any():
+            return False
+        probe = nn.Linear(2, 2)
+        with torch.random.fork_rng(devices=[]):
+            model._init_weights(probe)
+        if not probe.bias.any():
+            # This architecture starts its biases at zero, and any step of training moves them.
+            return True
+    # A classifier records its problem type at its first labelled batch, and its class when it is saved.
+    return model.config.problem_type is not None or type(model).__name__ in (model.config.architectures or ())
+
+
+def set_head(model: Any, labels: Sequence[str], weight: Tensor, bias: Tensor | None) -> None:
+    """Replace the head's values and names. Its parameters stay the same objects, so an optimizer keeps them."""
+    head = find_head(model)
+    for parameter, value in ((head.weight, weight), (head.bias, bias)):
+        if parameter is not None and value is not None:
+            # Assigning `.data` would leave autograd's accumulator with the old shape.
+            with torch.no_grad():
+                parameter.set_(value.to(parameter).clone().contiguous())
+            parameter.grad = None
+    head.out_features = len(labels)
+    model.config.id2label = dict(enumerate(labels))
+    model.config.label2id = {label: index for index, label in enumerate(labels)}
+    if hasattr(model, "num_labels"):
+        model.num_labels = len(labels)
+
+
+def add_labels(model: Any, labels: Sequence[str]) -> list[str]:
+    """Give a classifier an output for each name in `labels` that it lacks, and return those names.
+
+    Old labels keep their ids and logits. A new output starts as the mean of the old ones, so it cannot win before it
+    has been trained.
+    """
+    if isinstance(labels, str) or not all(isinstance(label, str) for label in labels):
+        raise IncrementalError(f"Expected a list of label names, got {labels!r}.")
+    head, known = find_head(model), model_labels(model)
+    present = set(known)
+    added = [label for label in dict.fromkeys(labels) if label not in present]
+
+    def grown(values: Tensor) -> Tensor:
+        return torch.cat([values, values.mean(0, keepdim=True).expand(len(added), *values.shape[1:])]).detach()
+
+    if added:
+        set_head(model, known + added, grown(head.weight), None if head.bias is None else grown(head.bias))
+    return added
+
+
+@contextmanager
+def head_inputs(model: Any) -> Iterator[list[Tensor]]:
+    """A list that holds the head's input in the latest forward pass."""
+    seen: list[Tensor] = []
+
+    def record(_: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        seen[:] = inputs[:1]
+
+    with find_head(model).register_forward_pre_hook(record):
+        yield seen
+
+
+@contextmanager
+def without_dropout(model: Any) -> Iterator[None]:
+    """A realigned head reads faint directions of its input, which the noise of dropout would drown."""
+    rates = {module: module.p for module in model.modules() if isinstance(module, nn.Dropout)}
+    for module in rates:
+        module.p = 0.0
+    try:
+        yield
+    finally:
+        for module, rate in rates.items():
+            module.p = rate
+
+
+def row_features(model: Any, head_input: Tensor, batch: Batch) -> Tensor:
+    """One vector a row. A decoder scores every position, and keeps its last token's."""
+    if head_input.ndim == 2:
+        return head_input.float()
+    if "input_ids" not in batch:
+        return head_input[:, -1].float()
+    ids = batch["input_ids"]
+    is_token = torch.ones_like(ids) if model.config.pad_token_id is None else ids != model.config.pad_token_id
+    last = (is_token * torch.arange(ids.shape[1], device=ids.device)).argmax(1)
+    return head_input[torch.arange(len(ids), device=ids.device), last].float()
+
+
+@torch.no_grad()
+def features_of(model: Any, rows: Rows, progress: str | None = None) -> Tensor:
+    """The head's input for every row, on the CPU."""
+    features = torch.empty(len(rows), find_head(model).in_features)
+    with head_inputs(model) as seen:
+        for positions, batch in sweep(model, rows, progress=progress):
+            if model(**batch)["logits"].ndim != 2:
+                raise IncrementalError(f"{type(model).__name__} scores each token. Expected one label for each row.")
+            features[positions] = row_features(model, seen[0], batch).cpu()
+    return features
+
+
+def head_values(model: Any) -> tuple[Tensor, Tensor]:
+    """A copy of the head's weight and bias on the CPU. A missing bias is zero."""
+    head = find_head(model)
+    bias = torch.zeros(head.out_features) if head.bias is None else head.bias
+    return head.weight.detach().to("cpu", torch.float32, copy=True), bias.detach().to("cpu", torch.float32, copy=True)

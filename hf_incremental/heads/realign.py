@@ -1,0 +1,76 @@
+"""Fit the head to all labels at once, on features drawn from their statistics."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from hf_incremental.heads.statistics import LabelStatistics
+
+STEPS = 200
+ROWS_PER_STEP = 512
+LEARNING_RATE = 0.02
+WEIGHT_DECAY = 0.04
+# A label with this many rows has half of its spread from its own directions, and half from other labels'.
+TRUSTED_ROWS = 10
+UNLEARNED_BIAS = -1e4
+
+
+def realigned_head(statistics: LabelStatistics, seed: int, has_bias: bool = True) -> tuple[Tensor, Tensor]:
+    """The weight and bias of a softmax regression over the labels' Gaussians.
+
+    Unlike a linear discriminant, it sees in which directions each label spreads, and that decides between close
+    labels. A label without rows gets a logit that cannot win.
+    """
+    learned = statistics.counts > 0
+    counts, centre = statistics.counts[learned], statistics.centre()
+    whiten = statistics.whitening()
+    # Along these axes the pooled residual is diagonal, so drawing from it needs no matrix product.
+    variances, axes = torch.linalg.eigh(whiten.T @ statistics.residual @ whiten / counts.sum())
+    basis = whiten @ axes
+    fitted, offset = _fit_softmax(
+        (statistics.means[learned] - centre) @ basis,
+        statistics.directions[learned] @ basis / counts.sqrt()[:, None, None],
+        variances.clamp(min=0).sqrt(),
+        counts,
+        torch.Generator().manual_seed(seed),
+    )
+    weight = torch.zeros_like(statistics.means)
+    bias = torch.full_like(statistics.counts, UNLEARNED_BIAS)
+    weight[learned] = fitted @ basis.T
+    # Half of the log prior: frequent labels get the benefit of the doubt, and rare ones are not drowned.
+    bias[learned] = offset - weight[learned] @ centre + (counts / counts.mean()).log() / 2
+    if has_bias:
+        return weight, bias
+    return weight + bias[:, None] * _constant_direction(statistics), torch.zeros_like(bias)
+
+
+def _fit_softmax(
+    means: Tensor, directions: Tensor, noise: Tensor, counts: Tensor, generator: torch.Generator
+) -> tuple[Tensor, Tensor]:
+    labels, rank, width = directions.shape
+    draws = max(1, ROWS_PER_STEP // labels)
+    targets = torch.arange(labels).repeat_interleave(draws)
+    own_share = counts / (counts + TRUSTED_ROWS)
+    # Start from a soft nearest-mean classifier.
+    scale = 1 / max(20.0, float(means.square().sum(1).mean()) / 10)
+    weight, bias = (scale * means).requires_grad_(), (-scale / 2 * means.square().sum(1)).requires_grad_()
+    optimizer = torch.optim.Adam([weight, bias])
+    for step in range(STEPS):
+        borrowed = torch.multinomial(counts, labels, replacement=True, generator=generator)
+        source = torch.where(torch.rand(labels, generator=generator) < own_share, torch.arange(labels), borrowed)
+        own = torch.randn(labels, draws, rank, generator=generator) @ directions[source]
+        features = means[:, None] + own + torch.randn(labels, draws, width, generator=generator) * noise
+        optimizer.param_groups[0]["lr"] = LEARNING_RATE * (1 - step / STEPS)
+        optimizer.zero_grad()
+        with torch.enable_grad():
+            loss = functional.cross_entropy(functional.linear(features.flatten(0, 1), weight, bias), targets)
+            (loss + WEIGHT_DECAY / labels * weight.square().sum()).backward()
+        optimizer.step()
+    return weight.detach(), bias.detach()
+
+
+def _constant_direction(statistics: LabelStatistics) -> Tensor:
+    """The u for which u·z is closest to 1 on all rows. It stands in for the bias that decoders' heads lack."""
+    centre = statistics.centre().double()
+    direction = torch.linalg.solve((statistics.within() + statistics.between()).double(), centre)
+    return (direction / (direction @ centre)).float()

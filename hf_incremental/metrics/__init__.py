@@ -1,0 +1,1 @@
+"""Measure what a model has kept and learned."""

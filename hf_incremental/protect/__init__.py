@@ -1,0 +1,1 @@
+"""Keep a model's weights and outputs near what earlier tasks need."""

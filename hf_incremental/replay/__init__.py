@@ -1,0 +1,1 @@
+"""Choose which rows to store, and mix them into later tasks."""

@@ -1,0 +1,80 @@
+"""Turn raw texts, images and audio into model inputs."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from hf_incremental.errors import DataError
+from hf_incremental.files import decode_audio, open_image
+from hf_incremental.rows.padding import Batch
+
+Item = Mapping[str, Any]
+TEXT_COLUMNS = (("text", "text_pair"), ("sentence1", "sentence2"), ("premise", "hypothesis"), ("text",), ("sentence",))
+
+
+def raw_columns(item: Item) -> tuple[str, ...]:
+    """The one or two columns of a row that has not been through a tokenizer or processor."""
+    for columns in (("image",), ("audio",), *TEXT_COLUMNS):
+        if all(column in item for column in columns):
+            return columns
+    texts = tuple(column for column, value in item.items() if isinstance(value, str))
+    if len(texts) != 1:
+        raise DataError(
+            f"The rows have no model inputs and no obvious text column, only {list(item)}. "
+            "Rename the column with the texts to 'text', or tokenize the rows."
+        )
+    return texts
+
+
+class Encoder:
+    """Applies the model's tokenizer, image processor or feature extractor to the raw columns of rows."""
+
+    def __init__(self, model: Any, processor: Any, columns: tuple[str, ...]) -> None:
+        self.columns = columns
+        self.is_text = columns not in (("image",), ("audio",))
+        if processor is None:
+            raise DataError(
+                f"The column {columns[0]!r} is raw. Pass the model's tokenizer or processor as `processing_class`."
+            )
+        if self.is_text != hasattr(processor, "model_max_length"):
+            kind = "text" if self.is_text else columns[0]
+            raise DataError(f"The rows hold {kind}, which the model's {type(processor).__name__} cannot read.")
+        self._processor = processor
+        self.max_tokens = _max_tokens(model, processor) if self.is_text else None
+
+    def __call__(self, items: Sequence[Item]) -> Batch:
+        values = [item[self.columns[0]] for item in items]
+        if self.is_text:
+            # Tensors from lists directly: the tokenizer's own conversion walks every token in Python.
+            return {key: torch.tensor(value) for key, value in self._tokenize(items, padding=True).items()}
+        if self.columns == ("image",):
+            return dict(self._processor([open_image(value) for value in values], return_tensors="pt"))
+        rate = self._processor.sampling_rate
+        samples = [decode_audio(value, rate) for value in values]
+        return dict(
+            self._processor(samples, sampling_rate=rate, padding=True, return_attention_mask=True, return_tensors="pt")
+        )
+
+    def lengths(self, items: Sequence[Item]) -> list[int]:
+        """Tokens in each text. Images and audio count as equally long, which spares decoding them twice."""
+        if not self.is_text:
+            return [0] * len(items)
+        return [len(ids) for ids in self._tokenize(items, padding=False)["input_ids"]]
+
+    def _tokenize(self, items: Sequence[Item], padding: bool) -> Any:
+        texts = [[item[column] for item in items] for column in self.columns]
+        return self._processor(
+            *texts, padding=padding, truncation=self.max_tokens is not None, max_length=self.max_tokens
+        )
+
+
+def _max_tokens(model: Any, tokenizer: Any) -> int | None:
+    config = getattr(model, "config", None)
+    limits = [tokenizer.model_max_length, getattr(config, "max_position_embeddings", None)]
+    # A tokenizer without a limit reports 1e30, and some configurations report -1.
+    return min((limit for limit in limits if limit and 0 < limit < 2**31), default=None)
+
+
+def cut_note(count: int) -> list[str]:
+    return [f"Texts that reach the model's length limit, and are cut there: {count:,}."] if count else []

@@ -1,0 +1,81 @@
+"""Take padded batches apart into rows, and put rows from different sources together again."""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from hf_incremental.errors import DataError
+
+Batch = dict[str, Tensor]
+MASK = "attention_mask"
+SEGMENTS = "token_type_ids"
+
+
+def _sequence_keys(batch: Batch) -> list[str]:
+    """The inputs that hold one value for each position of the attention mask."""
+    return [key for key, value in batch.items() if MASK in batch and value.shape[:2] == batch[MASK].shape]
+
+
+def trim(batch: Batch) -> Batch:
+    """Drop trailing positions that are padding in every row, as in data that was padded to a fixed length."""
+    if MASK not in batch or not batch[MASK].any():
+        return batch
+    end = int(batch[MASK].any(0).nonzero().max()) + 1
+    return batch | {key: batch[key][:, :end].contiguous() for key in _sequence_keys(batch)}
+
+
+def split(batch: Batch) -> list[Batch]:
+    """Each row's inputs, without padding."""
+    sequences = _sequence_keys(batch)
+    return [
+        {key: value[row][batch[MASK][row].bool()] if key in sequences else value[row] for key, value in batch.items()}
+        for row in range(len(next(iter(batch.values()))))
+    ]
+
+
+def identity(row: Batch) -> bytes:
+    """Equal for two rows exactly when the model sees the same example in them."""
+    keys = ["input_ids"] if "input_ids" in row else sorted(row.keys() - {MASK})
+    return hashlib.sha256(b"".join(row[key].double().numpy().tobytes() for key in keys)).digest()[:16]
+
+
+@dataclass(frozen=True)
+class Padding:
+    token: int = 0
+    side: str = "right"
+
+    @classmethod
+    def of(cls, model: Any, processor: Any) -> "Padding":
+        token = getattr(processor, "pad_token_id", None)
+        if token is None:
+            token = getattr(getattr(model, "config", None), "pad_token_id", None)
+        return cls(token or 0, getattr(processor, "padding_side", "right"))
+
+    def join(self, rows: Sequence[Mapping[str, Tensor]]) -> Batch:
+        """The inverse of `split`."""
+        rows = [self._complete(row, segments=any(SEGMENTS in row for row in rows)) for row in rows]
+        if partial := {key for row in rows for key in row if not all(key in other for other in rows)}:
+            raise DataError(
+                f"The new rows and the checkpoint's replay rows differ in their inputs: only one side has "
+                f"{sorted(partial)}. Give the new rows the same inputs as in earlier tasks, or set replay='none'."
+            )
+        return {key: self._pad(key, [row[key] for row in rows]) for key in rows[0]}
+
+    def _pad(self, key: str, values: list[Tensor]) -> Tensor:
+        if values[0].ndim == 0:
+            return torch.stack(values)
+        fill = self.token if key == "input_ids" else 0
+        return pad_sequence(values, batch_first=True, padding_value=fill, padding_side=self.side)
+
+    @staticmethod
+    def _complete(row: Mapping[str, Tensor], segments: bool) -> Batch:
+        """Spell out what a model assumes when a tokenizer's optional outputs are left out."""
+        if "input_ids" not in row:
+            return dict(row)
+        ids = row["input_ids"]
+        return {MASK: torch.ones_like(ids), **({SEGMENTS: torch.zeros_like(ids)} if segments else {}), **row}

@@ -1,0 +1,1 @@
+"""`IncrementalTrainer`, which puts the steps of a task in order."""

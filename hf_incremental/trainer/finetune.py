@@ -1,0 +1,200 @@
+"""One task of fine-tuning: what happens before the training loop, what is added to its loss, and what follows."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import asdict
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hf_incremental.checkpoint.fingerprint import fingerprint
+from hf_incremental.checkpoint.state import State
+from hf_incremental.config import DEFAULT_REPLAY_PER_LABEL, IncrementalConfig
+from hf_incremental.errors import DataError, IncrementalError
+from hf_incremental.heads.linear import add_labels, features_of, find_head, head_is_trained, head_values, set_head
+from hf_incremental.heads.realign import realigned_head
+from hf_incremental.heads.stand_ins import StandIns, make_stand_ins
+from hf_incremental.heads.statistics import LabelStatistics
+from hf_incremental.protect.distillation import FeatureDistillation, LogitDistillation
+from hf_incremental.protect.fisher import fisher_of
+from hf_incremental.protect.importance import Importance
+from hf_incremental.protect.shutoff import FisherShutoffCallback
+from hf_incremental.replay.border_control import BorderControl
+from hf_incremental.replay.buffer import ReplayBuffer
+from hf_incremental.replay.default_mix import CoreAndBorder
+from hf_incremental.replay.fdr import FractionalDataRetention
+from hf_incremental.replay.schedule import replay_draws
+from hf_incremental.replay.selection import RandomRows, Selection
+from hf_incremental.rows import DatasetRows
+from hf_incremental.rows.labels import labels_after, model_labels
+from hf_incremental.trainer.setting import Setting
+
+IMPORTANCE_ROWS = 256
+# A head that already fits the rows would leave the encoder no gradient to learn from.
+TRAINING_TEMPERATURE = 2.0
+
+
+def learned_labels(model: Any, state: State | None) -> list[str]:
+    """The labels that a classifier can already tell."""
+    if state:
+        return [label for label, count in zip(state.labels, state.statistics["counts"], strict=True) if count]
+    return model_labels(model) if head_is_trained(model) else []
+
+
+class FinetuneTask:
+    """Creating it readies the model for the training loop."""
+
+    def __init__(self, model: Any, state: State | None, new: DatasetRows, setting: Setting) -> None:
+        self.model, self._state, self._setting = model, state, setting
+        config = setting.config
+        self.notes: list[str] = []
+        """What the user should know about how this task went."""
+        self._budget = config.replay_per_label or (
+            state.settings["replay_per_label"] if state else DEFAULT_REPLAY_PER_LABEL
+        )
+        stored = state.replay if state and config.replay != "none" else None
+        self._buffer = ReplayBuffer(_selection(config, self._budget, setting.args.seed), stored)
+        self._grow_head(new)
+        self.rows, self.labels = self._buffer.joined(model, new)
+        self.draws = len(self._buffer) if self._buffer.selection.appends else replay_draws(len(new), len(self._buffer))
+
+        empty = LabelStatistics.empty(find_head(model).in_features)
+        self._statistics = (LabelStatistics.from_tensors(state.statistics) if state else empty).grown(
+            model.config.num_labels
+        )
+        self._before = self._features(self.rows, "Reading")
+        provisional = self._with_task(self._statistics, self._before)
+        self.distillation = self._distillation(provisional)
+        if config.realign_head:
+            self._realign(provisional, TRAINING_TEMPERATURE)
+        self.shutoff = self._shutoff()
+
+    def _grow_head(self, new: DatasetRows) -> None:
+        model = self.model
+        known, learned = model_labels(model), set(learned_labels(model, self._state))
+        if model.config.problem_type not in (None, "single_label_classification") or (learned and len(known) == 1):
+            raise IncrementalError(
+                f"Fine-tuning takes single-label classifiers, and this model's head is for "
+                f"{model.config.problem_type or 'regression'}."
+            )
+        labels = labels_after(new, known, bool(learned))
+        if len(labels) < 2:
+            raise DataError(f"All rows have the label {labels[0]!r}, and a first task needs at least two labels.")
+        self._old = torch.tensor([index for index, label in enumerate(known) if label in learned], dtype=torch.long)
+        self._stand_ins = self._make_stand_ins(new) if learned and not self._state else None
+        if labels[: len(known)] == known:
+            add_labels(model, labels)
+        else:
+            weight = torch.randn(len(labels), find_head(model).in_features) * head_values(model)[0].std()
+            set_head(model, labels, weight, torch.zeros(len(labels)))
+        model.config.problem_type = "single_label_classification"
+
+    def _make_stand_ins(self, new: DatasetRows) -> StandIns:
+        with self._setting.autocast():
+            made = make_stand_ins(
+                self.model, new, self._old, self._setting.args.seed, self._setting.progress("Recalling")
+            )
+        self.notes.append(
+            f"The model had no incremental state, so its {len(self._old):,} labels are kept from generated stand-ins. "
+            "A few real rows of each, added to a task, keep them better."
+        )
+        return made
+
+    def _features(self, rows: Any, description: str) -> Tensor:
+        with self._setting.autocast():
+            features = features_of(self.model, rows, self._setting.progress(description))
+        if not features.isfinite().all():
+            raise IncrementalError(
+                "The model's outputs on these rows are NaN or infinite. Check the rows, and lower the learning rate."
+            )
+        return features
+
+    def _with_task(self, statistics: LabelStatistics, features: Tensor) -> LabelStatistics:
+        """Add the new rows. Replay rows were counted in their own task."""
+        new = len(self.rows.new)
+        if self._stand_ins:
+            # An old label weighs as much as a new one, however few stand-ins were made for it.
+            rows = new / len(self.labels[:new].unique())
+            statistics = statistics.add(self._features(self._stand_ins, "Recalling"), self._stand_ins.labels)
+            statistics = statistics.weighted(max(1.0, rows / float(statistics.counts.max())))
+        return statistics.add(features[:new], self.labels[:new])
+
+    def _distillation(self, statistics: LabelStatistics) -> Callable[[list[int], Tensor], Tensor] | None:
+        kind = self._setting.config.distill
+        if kind == "features":
+            return FeatureDistillation(self._before, statistics, find_head(self.model).weight.device)
+        if kind == "logits" and len(self._old):
+            return LogitDistillation(self._before, find_head(self.model), self._old)
+        return None
+
+    def _realign(self, statistics: LabelStatistics, temperature: float = 1.0) -> None:
+        weight, bias = realigned_head(statistics, self._setting.args.seed, find_head(self.model).bias is not None)
+        set_head(self.model, model_labels(self.model), weight / temperature, bias / temperature)
+
+    def _shutoff(self) -> FisherShutoffCallback | None:
+        config = self._setting.config
+        if config.protect != "shutoff" or not len(self._old):
+            return None
+        if not (self._state and self._state.importance):
+            raise IncrementalError(
+                "protect='shutoff' needs the importance that earlier tasks store, and this model has none. "
+                "Use protect='auto' for this task."
+            )
+        head = {id(parameter) for parameter in find_head(self.model).parameters()}
+        exempt = {name for name, value in self.model.named_parameters() if config.realign_head and id(value) in head}
+        importance = Importance(self._state.importance)
+        kept = {name: importance[name] for name in importance if name not in exempt}
+        return FisherShutoffCallback(self.model, kept, config.shutoff_share, config.shutoff_mode, config.alpha)
+
+    def finish(self) -> State:
+        """Consolidate the trained weights. The caller adds the task to the history."""
+        config = self._setting.config
+        after = self._features(self.rows, "Consolidating")
+        statistics = self._statistics.carried(self._before, after) if self._state else self._statistics
+        statistics = self._with_task(statistics, after)
+        if config.realign_head:
+            self._realign(statistics)
+        else:
+            self._silence(statistics.counts == 0)
+        if config.replay != "none":
+            self._buffer.keep(self.model, self.rows, self.labels, after, trim=config.replay_per_label is not None)
+        return State(
+            method="finetune",
+            labels=model_labels(self.model),
+            settings=asdict(config) | {"replay_per_label": self._budget},
+            tasks=self._state.tasks if self._state else [],
+            fingerprint=fingerprint(self.model),
+            importance={} if config.protect == "none" else self._importance().tensors,
+            statistics=statistics.tensors(),
+            replay=self._buffer.rows if len(self._buffer) else None,
+        )
+
+    def _silence(self, unlearned: Tensor) -> None:
+        """Below the mean of the other outputs, these cannot win, and can still be trained when they get rows."""
+        weight, bias = head_values(self.model)
+        weight[unlearned], bias[unlearned] = weight[~unlearned].mean(0), bias[~unlearned].mean() - 1
+        set_head(self.model, model_labels(self.model), weight, bias)
+
+    def _importance(self) -> Importance:
+        args = self._setting.args
+        sample = torch.randperm(len(self.rows.new), generator=torch.Generator().manual_seed(args.seed))
+        # Without a loss scale, float16 would round small gradients to zero.
+        with nullcontext() if args.fp16 else self._setting.autocast():
+            fisher = fisher_of(
+                self.model,
+                self.rows,
+                self.labels,
+                sample[:IMPORTANCE_ROWS].tolist(),
+                args.per_device_train_batch_size,
+                self._setting.progress("Weighing"),
+            )
+        return Importance(self._state.importance if self._state else {}).plus(fisher)
+
+
+def _selection(config: IncrementalConfig, budget: int, seed: int) -> Selection:
+    if config.replay == "fdr":
+        return FractionalDataRetention(budget, config.fdr_fraction, seed)
+    if config.replay == "border_control":
+        return BorderControl(budget, config.border_top_k)
+    return RandomRows(budget, seed) if config.replay == "random" else CoreAndBorder(budget, seed)

@@ -1,0 +1,70 @@
+"""A task that fails leaves the model as it was."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import TrainerCallback
+
+from hf_incremental.errors import IncrementalError
+from hf_incremental.heads.linear import head_values, set_head
+from hf_incremental.rows.labels import model_labels
+
+
+class Snapshot:
+    """A copy, on the CPU, of all that a task can change."""
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+        frozen = {name for name, parameter in model.named_parameters() if not parameter.requires_grad}
+        self._values = {
+            name: value.to("cpu", copy=True) for name, value in model.state_dict().items() if name not in frozen
+        }
+        self._head = model_labels(model), *head_values(model)
+        self._config = copy.deepcopy(vars(model.config))
+
+    def restore(self) -> None:
+        set_head(self._model, *self._head)
+        self._model.load_state_dict(self._values, strict=False)
+        self._model.zero_grad()
+        vars(self._model.config).clear()
+        vars(self._model.config).update(self._config)
+
+
+class FiniteLoss(TrainerCallback):
+    """Stops training once the loss is NaN or infinite. `Trainer` would hide that in its logs and go on."""
+
+    def __init__(self) -> None:
+        self._finite = torch.tensor(True)
+
+    def watch(self, loss: Tensor) -> None:
+        self._finite = loss.isfinite() & self._finite
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        # Reading the flag makes the host wait for an accelerator, so there it is read only when something else does.
+        if self._finite.is_cpu or control.should_log or control.should_save or control.should_evaluate:
+            self.on_epoch_end(args, state, control)
+
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if not self._finite:
+            raise IncrementalError(
+                f"The loss was NaN or infinite by step {state.global_step}, so the task was not learned and the model "
+                f"is as it was. Lower the learning rate, which is {args.learning_rate:g}."
+            )
+
+
+class Optimizers:
+    """Gives each task the optimizer and schedule that the first one got."""
+
+    def __init__(self, trainer: Any) -> None:
+        self._given = trainer.optimizer, trainer.lr_scheduler
+        self._states = [part and copy.deepcopy(part.state_dict()) for part in self._given]
+        self.spent: Any = None
+        """The optimizer that the latest task left on the trainer."""
+
+    def rewind(self, trainer: Any) -> None:
+        trainer.optimizer, trainer.lr_scheduler = self._given
+        for part, state in zip(self._given, self._states, strict=True):
+            if part is not None:
+                part.load_state_dict(copy.deepcopy(state))

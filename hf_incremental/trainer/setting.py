@@ -1,0 +1,20 @@
+"""What every kind of task is told about its run."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any
+
+from hf_incremental.config import IncrementalConfig
+
+
+@dataclass(frozen=True)
+class Setting:
+    config: IncrementalConfig
+    args: Any
+    """The `TrainingArguments`."""
+    autocast: Callable[[], AbstractContextManager[Any]]
+    """For passes of the model only: the linear algebra around them needs full precision."""
+
+    def progress(self, description: str) -> str | None:
+        return None if self.args.disable_tqdm else description
