@@ -1,0 +1,177 @@
+"""``update="exact"``: summed statistics, so that any order and split of the rows gives the same head."""
+
+from collections.abc import Mapping
+from dataclasses import asdict
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from hf_incremental.errors import DataError, IncrementalError
+from hf_incremental.ssfn.calibration import label_gains
+from hf_incremental.ssfn.expansion import Expansion
+from hf_incremental.ssfn.heads import ExactHead, Head
+from hf_incremental.ssfn.learner import Learner
+from hf_incremental.ssfn.settings import REGRESSION, SINGLE_LABEL, SSFNSettings, check_label_count
+from hf_incremental.ssfn.solution import explains_removal, solve
+from hf_incremental.ssfn.statistics import Statistics
+from hf_incremental.ssfn.targets import Batch, Targets, join_batches, labels_of
+
+# Each update reads and writes the whole scatter matrix, so rows wait until there are enough to be worth it.
+_CHUNK_ROWS = 2048
+
+
+class RunningSum:
+    """Statistics that take batches of any size."""
+
+    def __init__(self, expansion: Expansion, statistics: Statistics) -> None:
+        self.expansion = expansion
+        self.statistics = statistics
+        self._waiting: list[Batch] = []
+
+    def add(self, batch: Batch) -> None:
+        self._waiting.append(batch)
+        if sum(len(waiting.features) for waiting in self._waiting) >= _CHUNK_ROWS:
+            self.flush()
+
+    def flush(self) -> Statistics:
+        """The statistics of all rows so far."""
+        if self._waiting:
+            labels = labels_of(self._waiting)
+            features, targets = join_batches(self._waiting, labels)
+            self._waiting = []
+            with torch.autocast(features.device.type, enabled=False):
+                for inputs, rows in zip(features.split(2 * _CHUNK_ROWS), targets.split(2 * _CHUNK_ROWS), strict=True):
+                    self.statistics.add_rows(self.expansion(inputs.to(self.statistics.scatter.dtype)), labels, rows)
+        return self.statistics
+
+
+class ExactLearner(Learner):
+    """Everything that it chooses (ridge, depth, balance, calibration) is a function of the summed statistics."""
+
+    _learned: RunningSum | None = None
+    _removed: RunningSum | None = None
+
+    def remove(self, features: Tensor, targets: Targets) -> None:
+        if len(features) == len(targets) == 0:
+            return
+        batch = self._checked(features, targets)
+        learned = self._require_rows()
+        if self._removed is None:
+            empty = Statistics.empty(learned.expansion.ends[-1], learned.statistics.scatter)
+            self._removed = RunningSum(learned.expansion, empty)
+        self._removed.add(batch)
+
+    def merge(self, other: Self, base: Self | None = None) -> None:
+        combined = self._statistics_of(self).plus(self._statistics_of(other))
+        check_label_count(len(combined.labels))
+        retired = self.retired | other.retired
+        if base is not None:
+            advice = "Check that both heads continued from this base."
+            combined = self._subtract(combined, self._statistics_of(base), advice)
+            # A label that was retired in the base is back if either side has taught it again.
+            retired -= base.retired - (self.retired & other.retired)
+        self.retired = retired
+        self._adopt(combined)
+
+    def rename(self, old: str, new: str) -> None:
+        super().rename(old, new)
+        self._require_rows().statistics.labels = list(self.labels)
+
+    def reconfigure(self, settings: SSFNSettings) -> None:
+        if self._learned is not None and settings.update == "exact":
+            kept = self._learned.expansion
+            deeper = (settings.num_layers or 0) > kept.num_layers
+            if deeper or settings.width not in (None, kept.width) or settings.seed != kept.seed:
+                raise IncrementalError(
+                    f"The statistics were summed for at most {kept.num_layers} layers of width {kept.width} with seed "
+                    f"{kept.seed}, but got num_layers={settings.num_layers}, width={settings.width} and "
+                    f"seed={settings.seed}. Keep those settings, train a new head, or use update='lwf', which can grow."
+                )
+        super().reconfigure(settings)
+
+    def metadata(self) -> dict[str, Any]:
+        shared, learned = super().metadata(), self._require_rows()
+        return shared | {"rows": learned.statistics.rows, "expansion": asdict(learned.expansion)}
+
+    def tensors(self) -> dict[str, Tensor]:
+        return self._statistics_of(self).tensors()
+
+    def restore(self, tensors: Mapping[str, Tensor], metadata: Mapping[str, Any]) -> None:
+        super().restore(tensors, metadata)
+        expansion = Expansion(**metadata["expansion"])
+        statistics = Statistics.restored(tensors, metadata["rows"], self.labels, expansion.ends[-1], self.device)
+        self._learned = RunningSum(expansion, statistics)
+
+    def _add(self, batch: Batch) -> None:
+        if self._learned is None:
+            expansion = Expansion.planned(self.settings, batch.features.shape[1])
+            self._learned = RunningSum(expansion, Statistics.empty(expansion.ends[-1], batch.features))
+        self._learned.add(batch)
+
+    def _finish_task(self) -> None:
+        if self._learned is not None:
+            statistics = self._learned.flush()
+            removed, self._removed = self._removed, None
+            if removed is not None:
+                advice = "Pass only rows that were learned, with the labels that they have now."
+                self._adopt(self._subtract(statistics, removed.flush(), advice))
+
+    def _head(self, outputs: list[int]) -> Head:
+        learned = self._require_rows()
+        statistics, full = learned.statistics, learned.expansion
+        solution = solve(
+            statistics,
+            full.ends,
+            regression=self.problem_type == REGRESSION,
+            ridge=self.settings.ridge,
+            depth=self.settings.num_layers,
+        )
+        counts = statistics.moments[:, 0]
+        gains = label_gains(counts) if self.problem_type == SINGLE_LABEL else torch.ones_like(counts)
+        matrices = self._calibrated(
+            solution.weight * gains[:, None],
+            solution.bias * gains,
+            outputs,
+            share=counts / statistics.rows,
+            held_out=solution.held_out,
+            variance=solution.variance,
+        )
+        self.summary = {"depth": solution.depth, "ridge": solution.ridge, "costs": solution.costs}
+        return ExactHead(matrices, Expansion(full.num_inputs, full.width, solution.depth, full.seed))
+
+    def _require_rows(self) -> RunningSum:
+        if self._learned is None:
+            raise IncrementalError("Expected a head that has learned rows, but this one has not. Teach it first.")
+        return self._learned
+
+    def _statistics_of(self, other: Learner) -> Statistics:
+        """The up-to-date statistics of ``other``, if they can be added to these."""
+        if not isinstance(other, ExactLearner):
+            raise other._needs_statistics("merge")
+        other._finish_task()
+        ours, theirs = ((learner.problem_type, learner._require_rows().expansion) for learner in (self, other))
+        if ours != theirs or (self.problem_type == REGRESSION and set(self.labels) != set(other.labels)):
+            raise IncrementalError(
+                f"Expected heads with the same targets and random layers, {ours}, but got {theirs} with "
+                f"{len(other.labels)} outputs. Teach both from one base, with the same settings."
+            )
+        return other._require_rows().statistics
+
+    def _subtract(self, whole: Statistics, part: Statistics, advice: str) -> Statistics:
+        if part.rows >= whole.rows:
+            raise DataError(f"Cannot subtract {part.rows} rows from {whole.rows}: at least one must remain. {advice}")
+        remaining = whole.plus(part, sign=-1)
+        if self.problem_type != REGRESSION:
+            for label, count in zip(remaining.labels, remaining.moments[:, 0].tolist(), strict=True):
+                if count < 0:
+                    raise DataError(f"Cannot subtract {-count:.0f} more rows of {label!r} than were learned. {advice}")
+            remaining = remaining.without_empty_labels()
+        if not explains_removal(remaining, whole, self._require_rows().expansion.ends):
+            raise DataError(f"The rows to subtract are not among those that the statistics were summed from. {advice}")
+        return remaining
+
+    def _adopt(self, statistics: Statistics) -> None:
+        self._require_rows().statistics = statistics
+        self.labels = list(statistics.labels)
+        self.retired &= set(self.labels)

@@ -1,0 +1,227 @@
+"""A pretrained encoder with an SSFN head, as a Transformers model."""
+
+import copy
+import inspect
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+import torch
+import transformers
+from torch import Tensor, nn
+from transformers import AutoConfig, AutoModel, PreTrainedConfig, PreTrainedModel
+from transformers.configuration_utils import SubConfigSpec
+from transformers.modeling_outputs import SequenceClassifierOutput
+
+from hf_incremental.errors import IncrementalError
+from hf_incremental.ssfn.expansion import Expansion
+from hf_incremental.ssfn.heads import ExactHead, Head, LayerwiseHead
+from hf_incremental.ssfn.pooling import POOLINGS, encode, trained_pooling
+from hf_incremental.ssfn.settings import MULTI_LABEL, REGRESSION, SINGLE_LABEL, SSFNSettings
+
+_AUTO_CLASSES = (
+    "AutoModel",
+    "AutoModelForSequenceClassification",
+    "AutoModelForImageClassification",
+    "AutoModelForAudioClassification",
+)
+# Saved beside the weights, so that `trust_remote_code=True` can stand in for importing this package.
+_LOADER = "modeling_ssfn"
+_LOADER_SOURCE = "from hf_incremental.ssfn.model import SSFNConfig, SSFNModel  # noqa: F401\n"
+
+
+class SSFNConfig(PreTrainedConfig):
+    """The configuration of :class:`SSFNModel`.
+
+    Attributes:
+        pooling, depths: See :func:`attach_ssfn_head`.
+        settings: The fields of :class:`SSFNSettings`.
+        head_shapes: The shape of each matrix of the head; ``None`` until it has learned.
+        expansion: The random layers of an exact head, which are drawn again and not stored.
+    """
+
+    model_type = "ssfn"
+    sub_configs_defaults: ClassVar = {"encoder_config": SubConfigSpec(config_class=AutoConfig, model_type="bert")}
+
+    encoder_config: PreTrainedConfig | dict | None = None
+    pooling: str = "mean"
+    depths: list[float] | None = None
+    settings: dict | None = None
+    head_shapes: dict | None = None
+    expansion: dict | None = None
+
+
+class SSFNModel(PreTrainedModel):
+    """A frozen encoder and a head that is solved in closed form. Make one with :func:`attach_ssfn_head`.
+
+    The softmax of its logits is calibrated; for multi-label targets, their sigmoid is.
+    """
+
+    config_class = SSFNConfig
+    base_model_prefix = "ssfn_encoder"
+    _keep_in_fp32_modules_strict = ("ssfn_head",)
+    # The encoder checks its own support.
+    _supports_sdpa = _supports_flash_attn = _supports_flex_attn = True
+    accepts_loss_kwargs = False
+
+    def __init__(self, config: SSFNConfig, encoder: PreTrainedModel | None = None) -> None:
+        super().__init__(config)
+        self.ssfn_encoder = _build_encoder(config.encoder_config) if encoder is None else encoder
+        # The pooler is never read, and many checkpoints lack it: it would be random, and differ at each load.
+        if "add_pooling_layer" in inspect.signature(type(self.ssfn_encoder)).parameters:
+            self.ssfn_encoder.pooler = None
+        self.main_input_name = self.ssfn_encoder.main_input_name
+        self.ssfn_head: Head | None = None
+        if config.head_shapes:
+            matrices = {name: torch.zeros(shape, dtype=torch.float32) for name, shape in config.head_shapes.items()}
+            expansion = config.expansion
+            self.ssfn_head = ExactHead(matrices, Expansion(**expansion)) if expansion else LayerwiseHead(matrices)
+        self.post_init()
+        self.train(self.training)
+
+    @property
+    def encoder(self) -> PreTrainedModel:
+        return self.ssfn_encoder
+
+    @property
+    def settings(self) -> SSFNSettings:
+        return SSFNSettings(**self.config.settings or {})
+
+    def train(self, mode: bool = True) -> Self:
+        """The encoder never drops out: a row must always give the same features."""
+        super().train(mode)
+        self.encoder.eval()
+        return self
+
+    @torch.no_grad()
+    def features(self, **inputs: Any) -> Tensor:
+        """What the head reads, in float32: a row for each example. Anything that the encoder does not take is ignored."""
+        encoder = self.encoder.get_encoder() if self.encoder.config.is_encoder_decoder else self.encoder
+        accepted = inspect.signature(encoder.forward).parameters
+        tensors = {name: value for name, value in inputs.items() if name in accepted and isinstance(value, Tensor)}
+        if self.main_input_name not in tensors:
+            raise IncrementalError(
+                f"Expected a tensor named {self.main_input_name!r}, but got {sorted(tensors)}. "
+                "Prepare the rows with the encoder's own tokenizer or processor."
+            )
+        return encode(encoder, tensors, self.config.pooling, self.config.depths or ())
+
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        token_type_ids: Tensor | None = None,
+        pixel_values: Tensor | None = None,
+        input_values: Tensor | None = None,
+        input_features: Tensor | None = None,
+        labels: Tensor | None = None,
+        **kwargs: Any,
+    ) -> SequenceClassifierOutput:
+        """The inputs are named one by one because ``Trainer`` keeps only the columns that this signature names."""
+        if self.ssfn_head is None:
+            raise IncrementalError("This SSFN head has learned nothing yet. Train it with IncrementalTrainer first.")
+        features = self.features(
+            input_ids=input_ids,
+            attention_mask=attention_mask,
+            token_type_ids=token_type_ids,
+            pixel_values=pixel_values,
+            input_values=input_values,
+            input_features=input_features,
+            **kwargs,
+        )
+        logits = self.ssfn_head(features.to(self.ssfn_head.weight.device))
+        return SequenceClassifierOutput(loss=None if labels is None else self._loss(logits, labels), logits=logits)
+
+    def set_head(self, head: Head, labels: Sequence[str], problem_type: str) -> None:
+        """Install a solved head, whose outputs are ``labels``."""
+        self.ssfn_head = head.to(self.device, torch.float32)
+        self.config.head_shapes = {name: list(matrix.shape) for name, matrix in head.named_parameters()}
+        self.config.expansion = asdict(head.expansion) if isinstance(head, ExactHead) else None
+        self.config.id2label = dict(enumerate(labels))
+        self.config.label2id = {label: index for index, label in enumerate(labels)}
+        # Transformers refuses to load a single-label configuration that has only one label.
+        self.config.problem_type = None if problem_type == SINGLE_LABEL and len(labels) == 1 else problem_type
+
+    def save_pretrained(self, save_directory: str | Path, *args: Any, **kwargs: Any) -> None:
+        """Save as any model, with the module that lets it load where this package has not been imported."""
+        self.config.auto_map = {"AutoConfig": f"{_LOADER}.SSFNConfig"} | dict.fromkeys(
+            _AUTO_CLASSES, f"{_LOADER}.SSFNModel"
+        )
+        Path(save_directory).mkdir(parents=True, exist_ok=True)
+        Path(save_directory, f"{_LOADER}.py").write_text(_LOADER_SOURCE, encoding="utf-8")
+        # Legacy key names belong to the encoder's own checkpoints, and would not be converted back under this one.
+        super().save_pretrained(save_directory, *args, **kwargs | {"save_original_format": False})
+
+    @classmethod
+    def register_for_auto_class(cls, auto_class: Any = "AutoModel") -> None:
+        """Loading with ``trust_remote_code`` calls this, after which saving would copy this package's source."""
+
+    def _init_weights(self, module: nn.Module) -> None:
+        """The encoder initialises itself, and the head is solved."""
+
+    def _loss(self, logits: Tensor, labels: Tensor) -> Tensor:
+        if self.config.problem_type == REGRESSION:
+            return nn.functional.mse_loss(logits, labels.to(logits).view_as(logits))
+        if self.config.problem_type == MULTI_LABEL:
+            return nn.functional.binary_cross_entropy_with_logits(logits, labels.to(logits))
+        return nn.functional.cross_entropy(logits, labels.to(logits.device).view(-1))
+
+
+def attach_ssfn_head(
+    encoder: PreTrainedModel,
+    *,
+    problem_type: str | None = None,
+    pooling: str | None = None,
+    depths: Sequence[float] = (1 / 3, 2 / 3),
+    revision: str | None = None,
+    **settings: Any,
+) -> SSFNModel:
+    """Put an untrained SSFN head on a text, image or audio encoder, or on a decoder.
+
+    The encoder is shared and not copied. Its weights never change; its own head and pooler, if any, are dropped.
+
+    Args:
+        problem_type: As in Transformers. By default the first rows decide.
+        pooling: ``"mean"``, ``"cls"``, ``"last"`` or ``"max"``. By default, what the encoder was trained with.
+        depths: Further hidden states to read, each averaged over its tokens: 0 is the embeddings, 1 the last layer.
+        revision: The Hub revision that the encoder came from, in which to look for its pooling.
+        **settings: The fields of :class:`SSFNSettings`.
+    """
+    if not isinstance(encoder, PreTrainedModel) or isinstance(encoder, SSFNModel):
+        raise IncrementalError(
+            f"Expected a Transformers model without an SSFN head, but got {type(encoder).__name__}. "
+            "Load the encoder with AutoModel.from_pretrained."
+        )
+    if pooling not in (None, *POOLINGS):
+        raise IncrementalError(f"Expected `pooling` to be None or one of {POOLINGS}, but got {pooling!r}.")
+    if not all(0 <= depth <= 1 for depth in depths):
+        raise IncrementalError(f"Expected `depths` to be fractions of the encoder's depth, 0 to 1, but got {depths}.")
+    checked = SSFNSettings(**settings)
+    source, encoder = encoder.name_or_path, encoder.base_model
+    encoder_config = copy.deepcopy(encoder.config)
+    encoder_config.architectures = [type(encoder).__name__]
+    config = SSFNConfig(
+        encoder_config=encoder_config,
+        pooling=pooling or trained_pooling(encoder, revision),
+        depths=[float(depth) for depth in depths],
+        settings=asdict(checked),
+        problem_type=problem_type,
+    )
+    config.id2label, config.label2id = {}, {}
+    config.encoder_name = source
+    # Without this mark, `post_init` draws anew any module that was not loaded by `from_pretrained`.
+    for module in encoder.modules():
+        module._is_hf_initialized = True
+    return SSFNModel(config, encoder).eval()
+
+
+def _build_encoder(config: PreTrainedConfig) -> PreTrainedModel:
+    """The class that was attached, which is not always ``AutoModel``'s choice: T5's encoder alone, for one."""
+    attached = getattr(transformers, (config.architectures or [""])[0], None)
+    return AutoModel.from_config(config) if attached is None else attached._from_config(config)
+
+
+AutoConfig.register(SSFNConfig.model_type, SSFNConfig, exist_ok=True)
+for _name in _AUTO_CLASSES:
+    getattr(transformers, _name).register(SSFNConfig, SSFNModel, exist_ok=True)

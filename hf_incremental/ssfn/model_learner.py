@@ -1,0 +1,133 @@
+"""Teaching an :class:`SSFNModel`: the interface between the mathematics and a trainer or command."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, replace
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from hf_incremental.errors import CheckpointError, IncrementalError
+from hf_incremental.ssfn.model import SSFNModel
+from hf_incremental.ssfn.settings import SINGLE_LABEL
+from hf_incremental.ssfn.targets import Targets
+from hf_incremental.ssfn.updates import new_learner
+
+
+class SSFNLearner:
+    """Changes what ``model`` knows. The model itself changes only in :meth:`solve`.
+
+    Args:
+        tensors, metadata: What :meth:`tensors` and :meth:`metadata` gave when ``model`` was saved. Leave them out
+            for a head that has learned nothing yet.
+        problem_type: For a new head whose configuration names none; single-label by default.
+        **settings: Fields of :class:`SSFNSettings` to change from now on.
+    """
+
+    def __init__(
+        self,
+        model: SSFNModel,
+        tensors: Mapping[str, Tensor] | None = None,
+        metadata: Mapping[str, Any] | None = None,
+        *,
+        problem_type: str | None = None,
+        **settings: Any,
+    ) -> None:
+        self.model = model
+        wanted, head = replace(model.settings, **settings), model.ssfn_head
+        if (head is None) != (metadata is None):
+            raise CheckpointError(
+                "Expected an SSFN head and its incremental state together, but got only the "
+                f"{'state' if head is None else 'head'}. Load both from the same checkpoint, or attach a new head."
+            )
+        if head is None or metadata is None:
+            self._order: list[str] = []
+            self._learner = new_learner(wanted, model.config.problem_type or problem_type or SINGLE_LABEL, model.device)
+            return
+        self._order = [model.config.id2label[index] for index in range(model.config.num_labels)]
+        try:
+            self._learner = new_learner(model.settings, metadata["problem_type"], model.device)
+            self._learner.restore(head.state_dict() if model.settings.update == "lwf" else tensors or {}, metadata)
+        except (KeyError, TypeError) as error:
+            raise CheckpointError(
+                f"The SSFN head's state is incomplete ({error!r}). Restore the checkpoint from a copy."
+            ) from error
+        if set(self.labels) != set(self._order):
+            raise CheckpointError(
+                f"The model and its SSFN state disagree on the labels {sorted(set(self.labels) ^ set(self._order))}. "
+                "Load both from the same checkpoint, and rename labels through this package."
+            )
+        self._learner.reconfigure(wanted)
+
+    @property
+    def problem_type(self) -> str:
+        return self._learner.problem_type
+
+    @property
+    def labels(self) -> list[str]:
+        """The labels that have had rows and are not retired."""
+        return [label for label in self._learner.labels if label not in self._learner.retired]
+
+    def add(self, features: Tensor, targets: Targets) -> None:
+        """Learn from a batch of ``model.features``; see :data:`Targets`."""
+        self._learner.add(features, targets)
+
+    def remove(self, features: Tensor, targets: Targets) -> None:
+        """Unlearn rows exactly. Rows that cannot have been learned are refused at the next solve."""
+        self._learner.remove(features, targets)
+
+    def merge(self, other: Self, base: Self | None = None) -> None:
+        """Take in what ``other`` has learned. The rows of ``base``, from which both continued, count once."""
+        if base is not None and base.model.ssfn_head is None:
+            base = None
+        for learner in filter(None, (other, base)):
+            _require_same_features(self.model, learner.model)
+        self._learner.merge(other._learner, None if base is None else base._learner)
+        self._order += other._order
+
+    def retire(self, label: str) -> None:
+        """Stop predicting ``label``. Its rows go on shaping the other labels' scores."""
+        self._learner.retire(label)
+
+    def rename(self, old: str, new: str) -> None:
+        """Give a label another name. It keeps its id."""
+        self._learner.rename(old, new)
+        self._order = [new if label == old else label for label in self._order]
+
+    def solve(self, new_labels: Sequence[str] = ()) -> dict[str, Any]:
+        """Write the head and its labels into the model, and return the depth and ridge that were chosen.
+
+        Old labels keep their order. New ones follow, in the order of ``new_labels`` or else sorted.
+        """
+        self._order, head = self._learner.solve([*self._order, *new_labels])
+        self.model.set_head(head, self._order, self.problem_type)
+        self.model.config.settings = asdict(self._learner.settings)
+        return dict(self._learner.summary)
+
+    def tensors(self) -> dict[str, Tensor]:
+        """The summed statistics, for safetensors. Empty under ``update="lwf"``."""
+        return self._learner.tensors()
+
+    def metadata(self) -> dict[str, Any]:
+        """The rest of the state, fit for JSON."""
+        return self._learner.metadata()
+
+
+def _require_same_features(ours: SSFNModel, theirs: SSFNModel) -> None:
+    weights, others = ours.encoder.state_dict(), theirs.encoder.state_dict()
+    if not (
+        (ours.config.pooling, ours.config.depths) == (theirs.config.pooling, theirs.config.depths)
+        and weights.keys() == others.keys()
+        and all(_same_weight(weights[name], others[name]) for name in weights)
+    ):
+        raise IncrementalError(
+            "Expected heads on the same encoder, with the same pooling and depths, but these differ. "
+            "Teach both from one base model."
+        )
+
+
+def _same_weight(ours: Tensor, theirs: Tensor) -> bool:
+    """Equal, apart from a cast to another precision."""
+    if ours.dtype == theirs.dtype or ours.shape != theirs.shape:
+        return torch.equal(ours, theirs.to(ours.device))
+    return torch.allclose(ours.float(), theirs.to(ours.device).float(), rtol=2**-7, atol=1e-7)

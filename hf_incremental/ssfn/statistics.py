@@ -1,0 +1,114 @@
+"""Sums over rows, from which the least-squares head of all those rows can be solved."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import compress
+
+import torch
+from torch import Tensor
+
+from hf_incremental.errors import CheckpointError
+
+# The scatter matrix is summed in strips of this height, up to the diagonal, which halves the work.
+_STRIP = 512
+
+
+@dataclass
+class Statistics:
+    """What is kept of the rows. Its size depends on the nodes and labels, and not on the number of rows.
+
+    Attributes:
+        rows: How many rows were summed.
+        labels: The name of each row of ``cross`` and ``moments``.
+        total: ``Σ y``.
+        scatter: ``Σ (y − ȳ)(y − ȳ)ᵀ``; only its lower triangle is meaningful. Taken about the mean, it stays
+            accurate in the precision of the features. The other tensors are small, and in double precision.
+        cross: ``Σ t yᵀ``.
+        moments: ``Σ t`` and ``Σ t²`` for each label. For 0/1 targets both count the label's rows.
+    """
+
+    rows: int
+    labels: list[str]
+    total: Tensor
+    scatter: Tensor
+    cross: Tensor
+    moments: Tensor
+
+    @classmethod
+    def empty(cls, nodes: int, like: Tensor) -> "Statistics":
+        """No rows yet, in the precision and on the device of ``like``."""
+        total = like.new_zeros(nodes, dtype=torch.float64)
+        return cls(0, [], total, like.new_zeros(nodes, nodes), total.new_zeros(0, nodes), total.new_zeros(0, 2))
+
+    @property
+    def mean(self) -> Tensor:
+        return self.total / max(self.rows, 1)
+
+    def add_rows(self, nodes: Tensor, labels: Sequence[str], targets: Tensor) -> None:
+        """Add a batch. ``targets`` has a column for each of ``labels``; the other labels' targets are zero."""
+        precise = nodes.double()
+        total = precise.sum(0)
+        centred = nodes - (total / len(nodes)).to(nodes.dtype)
+        for start in range(0, nodes.shape[1], _STRIP):
+            stop = start + _STRIP
+            self.scatter[start:stop, :stop].addmm_(centred[:, start:stop].T, centred[:, :stop])
+        self._add_totals(len(nodes), total)
+        moments = torch.stack([targets.sum(0), targets.square().sum(0)], dim=1)
+        self._add_labels(labels, targets.T @ precise, moments)
+
+    def plus(self, other: "Statistics", sign: int = 1) -> "Statistics":
+        """The statistics of both sets of rows; with ``sign=-1``, of these rows without the other's."""
+        result = replace(self, scatter=self.scatter.add(other.scatter.to(self.scatter), alpha=sign))
+        result._add_totals(sign * other.rows, sign * other.total.to(self.total))
+        result._add_labels(other.labels, sign * other.cross.to(self.total), sign * other.moments.to(self.total))
+        return result
+
+    def without_empty_labels(self) -> "Statistics":
+        """Drop the labels that no row has any longer."""
+        kept = self.moments[:, 0] > 0
+        labels = list(compress(self.labels, kept.tolist()))
+        return replace(self, labels=labels, cross=self.cross[kept], moments=self.moments[kept])
+
+    def tensors(self) -> dict[str, Tensor]:
+        """The tensors to store, with the scatter matrix as a packed triangle."""
+        triangle = torch.cat([row[: index + 1] for index, row in enumerate(self.scatter)])
+        tensors = {"total": self.total, "scatter": triangle, "cross": self.cross, "moments": self.moments}
+        return {name: tensor.cpu() for name, tensor in tensors.items()}
+
+    @classmethod
+    def restored(
+        cls, tensors: Mapping[str, Tensor], rows: int, labels: Sequence[str], nodes: int, device: torch.device
+    ) -> "Statistics":
+        """The inverse of :meth:`tensors`."""
+        expected = {
+            "total": (nodes,),
+            "scatter": (nodes * (nodes + 1) // 2,),
+            "cross": (len(labels), nodes),
+            "moments": (len(labels), 2),
+        }
+        found = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
+        if found != expected:
+            raise CheckpointError(
+                f"Expected SSFN statistics of shapes {expected}, but got {found}. Restore the checkpoint from a copy."
+            )
+        scatter = tensors["scatter"].new_zeros(nodes, nodes)
+        for row, values in zip(scatter, tensors["scatter"].split(list(range(1, nodes + 1))), strict=True):
+            row[: len(values)] = values
+        total, cross, moments = (tensors[name].to(device) for name in ("total", "cross", "moments"))
+        return cls(rows, list(labels), total, scatter.to(device), cross, moments)
+
+    def _add_totals(self, rows: int, total: Tensor) -> None:
+        """Chan's correction, for two scatter matrices about different means. It holds for negative ``rows`` too."""
+        if self.rows and rows and self.rows + rows:
+            shift = (self.mean - total / rows).to(self.scatter.dtype)
+            self.scatter.addr_(shift, shift, alpha=self.rows * rows / (self.rows + rows))
+        self.rows += rows
+        self.total = self.total + total
+
+    def _add_labels(self, labels: Sequence[str], cross: Tensor, moments: Tensor) -> None:
+        new_rows = (0, 0, 0, len(set(labels) - set(self.labels)))
+        self.labels = list(dict.fromkeys([*self.labels, *labels]))
+        position = {label: index for index, label in enumerate(self.labels)}
+        index = torch.tensor([position[label] for label in labels], dtype=torch.long, device=cross.device)
+        self.cross = torch.nn.functional.pad(self.cross, new_rows).index_add(0, index, cross)
+        self.moments = torch.nn.functional.pad(self.moments, new_rows).index_add(0, index, moments)
