@@ -1,15 +1,14 @@
 """Find the state that goes with a model: in memory, in its folder, or at its revision on the Hub."""
 
-import json
 import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import CacheNotFound, scan_cache_dir
+from huggingface_hub import constants
 from transformers.utils.hub import cached_file, resolve_revision
 
-from hf_incremental.checkpoint.publish import CONFIG, current_version
+from hf_incremental.checkpoint.publish import CONFIG, current_version, read_config
 from hf_incremental.checkpoint.state import FOLDER, MANIFEST, State
 from hf_incremental.errors import CheckpointError
 
@@ -76,16 +75,11 @@ def _on_hub(name: str, mark: str | None) -> tuple[str, Callable[[str], bytes]]:
 
 def _cached_commit(repository: str, mark: str | None) -> str | None:
     """A model does not remember its revision, but loading it left that revision's configuration in the cache."""
-    try:
-        repositories = scan_cache_dir().repos
-    except CacheNotFound:
-        return None
-    revisions = [one for repo in repositories if repo.repo_id == repository for one in repo.revisions]
-    for revision in sorted(revisions, key=lambda one: -one.last_modified):
-        config = revision.snapshot_path / CONFIG
-        if mark and config.exists() and json.loads(config.read_bytes()).get(MARK) == mark:
-            return revision.commit_hash
-    return None
+    snapshots = Path(constants.HF_HUB_CACHE, f"models--{repository.replace('/', '--')}", "snapshots")
+    found = [
+        config for config in snapshots.glob(f"*/{CONFIG}") if mark and read_config(config.parent).get(MARK) == mark
+    ]
+    return max(found, key=lambda config: config.lstat().st_mtime).parent.name if found else None
 
 
 def _reporting(fetch: Callable[[str], bytes], place: str) -> Callable[[str], bytes]:

@@ -31,7 +31,7 @@ _STAGE = f"{HIDDEN}-saving-"
 _POINTER = "transformers_weights"
 
 
-def _config(folder: Path) -> dict[str, object]:
+def read_config(folder: Path) -> dict[str, object]:
     try:
         return dict(json.loads((folder / CONFIG).read_bytes()))
     except (OSError, ValueError, TypeError):
@@ -40,14 +40,14 @@ def _config(folder: Path) -> dict[str, object]:
 
 def current_version(folder: Path) -> Path:
     """Where a folder's checkpoint is: in the folder itself, unless a save was cut short after its commit."""
-    stage = Path(str(_config(folder).get(_POINTER, ""))).parent.name
+    stage = Path(str(read_config(folder).get(_POINTER, ""))).parent.name
     return folder / stage if stage.startswith(_STAGE) else folder
 
 
 def check_destination(folder: Path) -> None:
     if folder.exists() and not folder.is_dir():
         raise CheckpointError(f"{folder} is a file. Name a folder for the checkpoint.")
-    if (folder / CONFIG).exists() and "model_type" not in _config(folder):
+    if (folder / CONFIG).exists() and "model_type" not in read_config(folder):
         raise CheckpointError(f"{folder / CONFIG} is not a model's, and would be overwritten. Name another folder.")
 
 
@@ -84,7 +84,7 @@ def _commit(stage: Path, folder: Path) -> None:
         if file.parts[0] not in (FOLDER, WEIGHTS) and not (folder / file).exists():
             _place(stage / file, folder / file, stage)
     pointer = stage / "pointer.json"
-    pointer.write_text(json.dumps(_config(stage) | {_POINTER: f"{stage.name}/{WEIGHTS}"}), encoding="utf-8")
+    pointer.write_text(json.dumps(read_config(stage) | {_POINTER: f"{stage.name}/{WEIGHTS}"}), encoding="utf-8")
     _place(pointer, folder / CONFIG, stage)
     for file in files:
         _place(stage / file, folder / file, stage)

@@ -59,7 +59,7 @@ def _add_fields(group: Any, options: type[Options]) -> None:
     """The flags that `HfArgumentParser` would make, without the import of torch that it costs."""
     for field in fields(options):
         flags = list(dict.fromkeys([f"--{field.name.replace('_', '-')}", f"--{field.name}"]))
-        settings = dict(field.metadata) | {"default": field.default}
+        settings: dict[str, Any] = dict(field.metadata) | {"default": field.default}
         if field.default is not None and field.default is not False:
             settings["help"] += " Default: %(default)s."
         if field.type is bool:

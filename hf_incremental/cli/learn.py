@@ -2,6 +2,7 @@
 
 import argparse
 import tempfile
+from numbers import Integral, Real
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -13,7 +14,7 @@ from hf_incremental.cli.arguments import filled
 from hf_incremental.cli.destination import check_output
 from hf_incremental.cli.models import bfloat16_is_native, load_classifier
 from hf_incremental.cli.summary import summary, tell
-from hf_incremental.config import IncrementalConfig
+from hf_incremental.config import IncrementalConfig, check_range
 from hf_incremental.errors import IncrementalError
 from hf_incremental.files import ReadOptions, read_examples
 from hf_incremental.rows.labels import model_labels
@@ -28,6 +29,7 @@ DEFAULTS = {
     "train_sampling_strategy": "group_by_length",
     "save_strategy": "no",
     "logging_strategy": "no",
+    "disable_tqdm": False,
 }
 
 
@@ -82,6 +84,14 @@ def _training_arguments(flags: list[str], output: Path, scratch: str) -> Trainin
     )
     parser.set_defaults(**DEFAULTS, bf16=None, use_cpu=not torch.accelerator.is_available())
     values = vars(parser.parse_args(flags))
+    for name in ("per_device_train_batch_size", "per_device_eval_batch_size", "gradient_accumulation_steps"):
+        check_range(name, values[name], Integral, 1)
+    for name in ("learning_rate", "num_train_epochs", "seed"):
+        check_range(name, values[name], Real, 0)
+    if (resumed := values["resume_from_checkpoint"]) and not (Path(resumed) / "trainer_state.json").is_file():
+        raise IncrementalError(
+            f"{resumed} cannot be resumed from. Name a checkpoint-N folder that --save-strategy wrote."
+        )
     if values["bf16"] is None:
         values["bf16"] = not values["fp16"] and bfloat16_is_native()
     # `Trainer` creates its folder at once, and a task that fails should leave nothing behind.

@@ -23,6 +23,8 @@ def _loading(name: str) -> Iterator[tuple[str, dict[str, Any]]]:
     path = Path(name)
     if path.exists() and not (path / CONFIG).is_file():
         raise CheckpointError(f"{name} is not a model's folder: it has no {CONFIG}.")
+    if not path.exists() and (path.is_absolute() or name.startswith(".") or len(path.parts) > 2):
+        raise CheckpointError(f"No folder {name} exists. Check --model.")
     repository, _, revision = name.partition("@")
     source = (str(current_version(path)), None) if path.exists() else (repository, revision or None)
     try:

@@ -47,7 +47,7 @@ def set_head(model: Any, labels: Sequence[str], weight: Tensor, bias: Tensor | N
         if parameter is not None and value is not None:
             # Assigning `.data` would leave autograd's accumulator with the old shape.
             with torch.no_grad():
-                parameter.set_(value.to(parameter).clone().contiguous())
+                parameter.set_(value.to(parameter).clone().contiguous())  # type: ignore[call-overload]
             parameter.grad = None
     head.out_features = len(labels)
     model.config.id2label = dict(enumerate(labels))

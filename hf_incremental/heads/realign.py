@@ -9,7 +9,7 @@ from hf_incremental.heads.statistics import LabelStatistics
 STEPS = 200
 ROWS_PER_STEP = 512
 LEARNING_RATE = 0.02
-WEIGHT_DECAY = 0.04
+WEIGHT_DECAY = 0.02
 # A label with this many rows has half of its spread from its own directions, and half from other labels'.
 TRUSTED_ROWS = 10
 UNLEARNED_BIAS = -1e4
@@ -51,6 +51,8 @@ def _fit_softmax(
     draws = max(1, ROWS_PER_STEP // labels)
     targets = torch.arange(labels).repeat_interleave(draws)
     own_share = counts / (counts + TRUSTED_ROWS)
+    # The fewer rows a label has for each feature, the more of its Gaussian is chance.
+    decay = WEIGHT_DECAY * (width / counts.mean()).sqrt() / labels
     # Start from a soft nearest-mean classifier.
     scale = 1 / max(20.0, float(means.square().sum(1).mean()) / 10)
     weight, bias = (scale * means).requires_grad_(), (-scale / 2 * means.square().sum(1)).requires_grad_()
@@ -64,7 +66,7 @@ def _fit_softmax(
         optimizer.zero_grad()
         with torch.enable_grad():
             loss = functional.cross_entropy(functional.linear(features.flatten(0, 1), weight, bias), targets)
-            (loss + WEIGHT_DECAY / labels * weight.square().sum()).backward()
+            (loss + decay * weight.square().sum()).backward()
         optimizer.step()
     return weight.detach(), bias.detach()
 

@@ -41,7 +41,7 @@ def loader(rows: Rows, labels: Tensor | None, args: Any, batch_size: int, order:
     """For training if a sampler gives the `order`, and otherwise for evaluation."""
     training = isinstance(order, Sampler)
     return DataLoader(
-        _Positions(len(order) if training else len(rows)),  # type: ignore[arg-type]
+        _Positions(len(order) if training else len(rows)),
         batch_size=batch_size,
         sampler=order,
         collate_fn=partial(_collate, rows, labels, training),

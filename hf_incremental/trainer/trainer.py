@@ -45,6 +45,7 @@ class IncrementalTrainer(Trainer):
     model: Any
     optimizer: Any
     model_init: Any
+    compute_loss: Any
 
     def __init__(
         self,
@@ -144,11 +145,11 @@ class IncrementalTrainer(Trainer):
             if self.incremental.realign_head:
                 undo.enter_context(without_dropout(self.model))
             # On the instance, so that the task's terms also reach a subclass's own `compute_loss`.
-            vars(self)["compute_loss"] = partial(self._task_loss, self.compute_loss)
+            self.compute_loss = partial(self._task_loss, self.compute_loss)
             try:
                 yield
             finally:
-                del vars(self)["compute_loss"]
+                del self.compute_loss
                 self.model_init, self.is_in_train, self._optimizers.spent = model_init, False, self.optimizer
                 self.accelerator.unwrap_model(self.model, keep_fp32_wrapper=False)
 

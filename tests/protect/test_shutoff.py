@@ -1,0 +1,77 @@
+"""The callback, with a stock `Trainer`."""
+
+import copy
+
+import pytest
+import torch
+from transformers import Trainer
+
+from hf_incremental import FisherShutoffCallback, IncrementalError, add_labels, compute_fisher
+from tests import tiny
+
+
+@pytest.fixture
+def prepared(stock_model):
+    model = tiny.load(stock_model, hidden_dropout_prob=0, attention_probs_dropout_prob=0)
+    importance = compute_fisher(model, tiny.rows(tiny.FIRST), tiny.tokenizer())
+    add_labels(model, tiny.SECOND)
+    rows = tiny.tokenized(tiny.rows(tiny.SECOND, 8)).map(lambda row: {"label": model.config.label2id[row["label"]]})
+    return model, importance, rows
+
+
+def one_sgd_step(make_trainer, model, rows, callback, max_grad_norm):
+    settings = {"optim": "sgd", "learning_rate": 0.1, "max_steps": 1, "max_grad_norm": max_grad_norm}
+    make_trainer(model, rows, cls=Trainer, trainer_kwargs={"callbacks": [callback]}, **settings).train()
+
+
+def batch_of(rows):
+    batch = tiny.tokenizer().pad(rows.remove_columns("label").to_list(), return_tensors="pt")
+    return {**batch, "labels": torch.tensor(rows["label"][:])}
+
+
+def test_hard_frozen_weights_stay_bit_identical_under_weight_decay(make_trainer, prepared):
+    model, importance, rows = prepared
+    before, callback = tiny.weights(model), FisherShutoffCallback(model, importance, mode="hard")
+    make_trainer(
+        model, rows, cls=Trainer, trainer_kwargs={"callbacks": [callback]}, weight_decay=0.5, max_steps=5
+    ).train()
+    for name, mask in callback.masks.items():
+        assert torch.equal(model.get_parameter(name)[mask], before[name][mask])
+    name = "bert.encoder.layer.0.intermediate.dense.weight"
+    assert 0 < callback.masks[name].float().mean() < 1
+    assert (model.get_parameter(name) != before[name])[~callback.masks[name]].all()
+    assert not callback.masks["classifier.weight"][3:].any()
+
+
+def test_masks_come_before_clipping(make_trainer, prepared):
+    model, importance, rows = prepared
+    before, callback = tiny.weights(model), FisherShutoffCallback(model, importance, share=0.8, mode="hard")
+    one_sgd_step(make_trainer, model, rows, callback, max_grad_norm=0.05)
+    moved = torch.cat([(value - before[name]).flatten() for name, value in model.state_dict().items()])
+    assert moved.norm().item() == pytest.approx(0.1 * 0.05, rel=1e-2)
+
+
+@pytest.mark.parametrize("alpha", [0.2, 50.0])
+def test_the_pull_back_follows_equations_8_and_18(make_trainer, prepared, alpha):
+    model, importance, rows = prepared
+    name = "bert.encoder.layer.0.output.dense"
+    reference, batch, inputs = copy.deepcopy(model), batch_of(rows), []
+    layer = reference.get_submodule(name)
+    layer.register_forward_pre_hook(lambda _, values: inputs.append(values[0].detach()))
+    reference(**batch).loss.backward()
+    callback = FisherShutoffCallback(model, importance, mode="regularised", alpha=alpha)
+    one_sgd_step(make_trainer, model, rows, callback, max_grad_norm=0)
+
+    mask, patterns = callback.masks[f"{name}.weight"], inputs[0][batch["attention_mask"].bool()]
+    total = sum(patterns[:, column].abs().sum().item() for _, column in mask.nonzero().tolist())
+    beta = min(1.0, alpha * total / (len(patterns) * int(mask.sum())))
+    assert not batch["attention_mask"].all()
+    assert callback.betas[name].item() == pytest.approx(beta, rel=1e-4)
+    stepped = layer.weight - 0.1 * layer.weight.grad
+    expected = stepped - beta * mask * (stepped - layer.weight)
+    torch.testing.assert_close(model.get_submodule(name).weight, expected, atol=1e-6, rtol=0)
+
+
+def test_another_models_importance_is_refused(prepared):
+    with pytest.raises(IncrementalError, match="fits no parameter"):
+        FisherShutoffCallback(tiny.classifier(hidden_size=16), prepared[1])

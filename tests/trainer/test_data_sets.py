@@ -1,0 +1,110 @@
+"""Every form of the same rows gives the same model, whichever form the earlier task had."""
+
+import pytest
+import torch
+from datasets import Dataset
+from transformers import DataCollatorWithPadding, default_data_collator
+
+from hf_incremental.checkpoint.locate import attached
+from tests import tiny
+from tests.tiny import FIRST, SECOND
+
+
+class TorchRows(torch.utils.data.Dataset):
+    def __init__(self, items):
+        self.items = items
+
+    def __len__(self):
+        return len(self.items)
+
+    def __getitem__(self, position):
+        return self.items[position]
+
+
+def transform(batch):
+    return {**tiny.tokenizer()(batch["text"]), "labels": batch["label"]}
+
+
+def collate_pairs(pairs):
+    texts, labels = zip(*pairs, strict=True)
+    return {**tiny.tokenizer()(list(texts), padding=True, return_tensors="pt"), "labels": torch.tensor(labels)}
+
+
+def ids(rows):
+    return [3 + SECOND.index(label) for label in rows["label"]]
+
+
+FORMS = {
+    "other text column": lambda rows: (rows.rename_column("text", "message"), {}),
+    "tokenized": lambda rows: (tiny.tokenized(rows).add_column("note", ["private"] * len(rows)), {}),
+    "torch format": lambda rows: (tiny.tokenized(rows).class_encode_column("label").with_format("torch"), {}),
+    "with segments": lambda rows: (tiny.tokenized(rows, return_token_type_ids=True), {}),
+    "fixed length": lambda rows: (
+        tiny.tokenized(rows, padding="max_length", max_length=30),
+        {"data_collator": default_data_collator},
+    ),
+    "collator only": lambda rows: (
+        tiny.tokenized(rows),
+        {"processing_class": None, "data_collator": DataCollatorWithPadding(tiny.tokenizer())},
+    ),
+    "transform": lambda rows: (rows.with_transform(transform), {}),
+    "transform of a ClassLabel": lambda rows: (rows.class_encode_column("label").with_transform(transform), {}),
+    "torch dictionaries": lambda rows: (TorchRows(tiny.tokenized(rows).to_list()), {}),
+    "torch pairs": lambda rows: (
+        TorchRows(list(zip(rows["text"], ids(rows), strict=True))),
+        {"data_collator": collate_pairs},
+    ),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_forms_of_a_data_set(make_trainer, first_task, form):
+    raw, other = tiny.load(first_task), tiny.load(first_task)
+    rows, extra = FORMS[form](tiny.rows(SECOND))
+    make_trainer(raw, tiny.rows(SECOND), optim="sgd").train()
+    make_trainer(other, rows, trainer_kwargs=extra, optim="sgd").train()
+    test = tiny.rows(FIRST + SECOND, seed=1)
+    torch.testing.assert_close(tiny.logits(other, test), tiny.logits(raw, test), atol=0.05, rtol=0)
+    assert attached(other).replay["input_ids"][:] == attached(raw).replay["input_ids"][:]
+    assert "note" not in attached(other).replay.column_names
+    make_trainer(other, tiny.rows(tiny.THIRD)).train()
+    assert tiny.accuracy(other, FIRST + tiny.THIRD) > 0.9
+
+
+def test_a_collator_that_tokenizes_gets_the_raw_rows(make_trainer, first_task):
+    def collate(items):
+        return tiny.tokenizer()([item["a"] + " " + item["b"] for item in items], padding=True, return_tensors="pt")
+
+    rows = tiny.rows(SECOND).rename_column("text", "a").add_column("b", ["the"] * 60)
+    model = tiny.load(first_task)
+    make_trainer(model, rows, trainer_kwargs={"data_collator": collate}, remove_unused_columns=False).train()
+    assert tiny.accuracy(model, FIRST + SECOND) > 0.9
+
+
+def test_sentence_pairs_are_stored_as_pairs(make_trainer):
+    rows = tiny.rows(FIRST).add_column("text_pair", ["of the"] * 90)
+    tokenizer = tiny.tokenizer(model_input_names=["input_ids", "token_type_ids", "attention_mask"])
+    trainer = make_trainer(tiny.classifier(), rows, trainer_kwargs={"processing_class": tokenizer})
+    trainer.train()
+    row = attached(trainer.model).replay[0]
+    assert (row["text_pair"], row["token_type_ids"][-4:]) == ("of the", [0, 1, 1, 1])
+
+
+def test_long_texts_are_cut_and_counted(make_trainer, first_task, caplog):
+    rows = tiny.rows(SECOND).add_item({"text": "druma " * 100, "label": "drum"})
+    make_trainer(tiny.load(first_task), rows).train()
+    assert "cut there: 1." in caplog.text
+
+
+def test_one_row_a_label(make_trainer):
+    rows = Dataset.from_dict({"text": ["applea appleb", "boata boatb"], "label": ["apple", "boat"]})
+    model = tiny.classifier()
+    make_trainer(model, rows).train()
+    assert tiny.logits(model, rows).argmax(1).tolist() == [0, 1]
+
+
+def test_prediction_needs_no_labels_and_marks_unknown_ones(make_trainer, first_task):
+    trainer = make_trainer(tiny.load(first_task), None)
+    rows = tiny.rows(["boat", "fern"], per_topic=2)
+    assert trainer.predict(rows).label_ids.tolist() == [1, 1, -100, -100]
+    assert trainer.predict(rows.remove_columns("label")).predictions.shape == (4, 3)
