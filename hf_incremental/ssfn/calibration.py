@@ -13,17 +13,29 @@ from torch import Tensor
 _KNEE = 0.2
 # Ridge shrinks a label's scores noticeably until it has about this many rows.
 _ENOUGH_ROWS = 100
-_GAIN_POWER = 0.7
+_GAIN_POWER = 0.72
+_RARE_GAIN, _RIVAL_PENALTY = 2.0, 2.0
+# Keeps the logits finite where the rows are fitted perfectly.
 _LEAST_ERROR = 0.02
 # Real scores have heavier tails than Gaussian ones, which this much added variance stands for.
 _TAIL_VARIANCE = 0.06
+# The Gaussian midpoint lies too high for labels that are rare.
 _MIDPOINT_SHARE = 0.75
 
 
-def label_gains(counts: Tensor) -> Tensor:
-    """Factors that restore the scores of labels with few rows. The average row's label gets one."""
+def balanced(weight: Tensor, bias: Tensor, counts: Tensor, means: Tensor) -> tuple[Tensor, Tensor]:
+    """An output layer in which labels with few rows can win, given each label's row count and mean nodes.
+
+    Each label's scores get a gain, which is one for the average row. A rare label's score also counts against the
+    labels that score on its own rows: they are the ones that take its unseen rows.
+    """
     gains = (1 + _ENOUGH_ROWS / counts) ** _GAIN_POWER
-    return gains * counts.sum() / (gains * counts).sum()
+    gains *= counts.sum() / (gains * counts).sum()
+    rare = (gains > _RARE_GAIN).nonzero().flatten()
+    rivals = means[rare] @ weight.T + bias
+    rivals[range(len(rare)), rare] = 0
+    penalty = _RIVAL_PENALTY * (gains[rare] - _RARE_GAIN) * rivals.T
+    return gains[:, None] * weight - penalty @ weight[rare], gains * bias - penalty @ bias[rare]
 
 
 def error_share(held_out: Tensor, variance: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from hf_incremental.errors import DataError, IncrementalError
-from hf_incremental.ssfn.calibration import label_gains
+from hf_incremental.ssfn.calibration import balanced
 from hf_incremental.ssfn.expansion import Expansion
 from hf_incremental.ssfn.heads import ExactHead, Head
 from hf_incremental.ssfn.learner import Learner
@@ -127,11 +127,12 @@ class ExactLearner(Learner):
             ridge=self.settings.ridge,
             depth=self.settings.num_layers,
         )
-        counts = statistics.moments[:, 0]
-        gains = label_gains(counts) if self.problem_type == SINGLE_LABEL else torch.ones_like(counts)
+        weight, bias, counts = solution.weight, solution.bias, statistics.moments[:, 0]
+        if self.problem_type == SINGLE_LABEL:
+            weight, bias = balanced(weight, bias, counts, statistics.cross[:, : weight.shape[1]] / counts[:, None])
         matrices = self._calibrated(
-            solution.weight * gains[:, None],
-            solution.bias * gains,
+            weight,
+            bias,
             outputs,
             share=counts / statistics.rows,
             held_out=solution.held_out,

@@ -31,10 +31,17 @@ _LOADER = "modeling_ssfn"
 _LOADER_SOURCE = "from hf_incremental.ssfn.model import SSFNConfig, SSFNModel  # noqa: F401\n"
 
 
-class SSFNConfig(PreTrainedConfig):
+class _InstalledCode:
+    @classmethod
+    def register_for_auto_class(cls, auto_class: Any = "AutoModel") -> None:
+        """Loading with ``trust_remote_code`` calls this, after which saving would copy this package's source."""
+
+
+class SSFNConfig(_InstalledCode, PreTrainedConfig):
     """The configuration of :class:`SSFNModel`.
 
     Attributes:
+        encoder_name: The folder or Hub id that the encoder came from.
         pooling, depths: See :func:`attach_ssfn_head`.
         settings: The fields of :class:`SSFNSettings`.
         head_shapes: The shape of each matrix of the head; ``None`` until it has learned.
@@ -45,6 +52,7 @@ class SSFNConfig(PreTrainedConfig):
     sub_configs_defaults: ClassVar = {"encoder_config": SubConfigSpec(config_class=AutoConfig, model_type="bert")}
 
     encoder_config: PreTrainedConfig | dict | None = None
+    encoder_name: str = ""
     pooling: str = "mean"
     depths: list[float] | None = None
     settings: dict | None = None
@@ -52,7 +60,7 @@ class SSFNConfig(PreTrainedConfig):
     expansion: dict | None = None
 
 
-class SSFNModel(PreTrainedModel):
+class SSFNModel(_InstalledCode, PreTrainedModel):
     """A frozen encoder and a head that is solved in closed form. Make one with :func:`attach_ssfn_head`.
 
     The softmax of its logits is calibrated; for multi-label targets, their sigmoid is.
@@ -96,7 +104,7 @@ class SSFNModel(PreTrainedModel):
 
     @torch.no_grad()
     def features(self, **inputs: Any) -> Tensor:
-        """What the head reads, in float32: a row for each example. Anything that the encoder does not take is ignored."""
+        """What the head reads, in float32: a row for each example. Inputs that the encoder lacks are ignored."""
         encoder = self.encoder.get_encoder() if self.encoder.config.is_encoder_decoder else self.encoder
         accepted = inspect.signature(encoder.forward).parameters
         tensors = {name: value for name, value in inputs.items() if name in accepted and isinstance(value, Tensor)}
@@ -153,10 +161,6 @@ class SSFNModel(PreTrainedModel):
         # Legacy key names belong to the encoder's own checkpoints, and would not be converted back under this one.
         super().save_pretrained(save_directory, *args, **kwargs | {"save_original_format": False})
 
-    @classmethod
-    def register_for_auto_class(cls, auto_class: Any = "AutoModel") -> None:
-        """Loading with ``trust_remote_code`` calls this, after which saving would copy this package's source."""
-
     def _init_weights(self, module: nn.Module) -> None:
         """The encoder initialises itself, and the head is solved."""
 
@@ -203,13 +207,13 @@ def attach_ssfn_head(
     encoder_config.architectures = [type(encoder).__name__]
     config = SSFNConfig(
         encoder_config=encoder_config,
+        encoder_name=source,
         pooling=pooling or trained_pooling(encoder, revision),
         depths=[float(depth) for depth in depths],
         settings=asdict(checked),
         problem_type=problem_type,
     )
     config.id2label, config.label2id = {}, {}
-    config.encoder_name = source
     # Without this mark, `post_init` draws anew any module that was not loaded by `from_pretrained`.
     for module in encoder.modules():
         module._is_hf_initialized = True

@@ -13,6 +13,9 @@ from hf_incremental.ssfn.settings import SINGLE_LABEL
 from hf_incremental.ssfn.targets import Targets
 from hf_incremental.ssfn.updates import new_learner
 
+# Read only in pretraining. Checkpoints often lack them, and then each load draws them anew.
+_MASKING_WEIGHTS = ("masked_spec_embed", "mask_token")
+
 
 class SSFNLearner:
     """Changes what ``model`` knows. The model itself changes only in :meth:`solve`.
@@ -118,7 +121,7 @@ def _require_same_features(ours: SSFNModel, theirs: SSFNModel) -> None:
     if not (
         (ours.config.pooling, ours.config.depths) == (theirs.config.pooling, theirs.config.depths)
         and weights.keys() == others.keys()
-        and all(_same_weight(weights[name], others[name]) for name in weights)
+        and all(_same_weight(weights[name], others[name]) for name in weights if not name.endswith(_MASKING_WEIGHTS))
     ):
         raise IncrementalError(
             "Expected heads on the same encoder, with the same pooling and depths, but these differ. "
