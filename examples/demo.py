@@ -41,7 +41,7 @@ def plain(source: str, tokenizer: Any, rows: datasets.Dataset, folder: str) -> T
     add_labels(model, labels)
     ids = {label: index for index, label in model.config.id2label.items()}
     rows = datasets.Dataset.from_list([{**tokenizer(row["text"]), "label": ids[row["label"]]} for row in rows])
-    args = arguments(folder, learning_rate=3e-4, num_train_epochs=8, warmup_steps=0.1)
+    args = arguments(folder, learning_rate=2e-4, num_train_epochs=6, warmup_steps=0.1)
     return Trainer(model=model, args=args, train_dataset=rows, processing_class=tokenizer)
 
 

@@ -59,8 +59,7 @@ def set_head(model: Any, labels: Sequence[str], weight: Tensor, bias: Tensor | N
 def add_labels(model: Any, labels: Sequence[str]) -> list[str]:
     """Give a classifier an output for each name in `labels` that it lacks, and return those names.
 
-    Old labels keep their ids and logits. A new output starts as the mean of the old ones, so it cannot win before it
-    has been trained.
+    Old labels keep their ids and logits. A new output cannot win before it has been trained.
     """
     if isinstance(labels, str) or not all(isinstance(label, str) for label in labels):
         raise IncrementalError(f"Expected a list of label names, got {labels!r}.")
@@ -68,12 +67,28 @@ def add_labels(model: Any, labels: Sequence[str]) -> list[str]:
     present = set(known)
     added = [label for label in dict.fromkeys(labels) if label not in present]
 
-    def grown(values: Tensor) -> Tensor:
-        return torch.cat([values, values.mean(0, keepdim=True).expand(len(added), *values.shape[1:])]).detach()
-
     if added:
-        set_head(model, known + added, grown(head.weight), None if head.bias is None else grown(head.bias))
+        weight, bias = head_values(model)
+        new_weight, new_bias = untrained_outputs(weight, bias, len(added))
+        set_head(model, known + added, torch.cat([weight, new_weight]), torch.cat([bias, new_bias]))
     return added
+
+
+def untrained_outputs(weight: Tensor, bias: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Outputs that cannot win against the given ones, and that gradient descent can still train.
+
+    Each is a weighted mean of the given outputs, a little lowered. The weights are random, because equal outputs
+    would give the encoder no gradient that tells their labels apart.
+    """
+    shares = (2 * torch.randn(count, len(weight), generator=torch.Generator().manual_seed(len(weight)))).softmax(1)
+    return shares @ weight, shares @ bias - 1
+
+
+def silenced(weight: Tensor, bias: Tensor, learned: Tensor) -> tuple[Tensor, Tensor]:
+    """A head in which only the `learned` outputs can win."""
+    weight, bias = weight.clone(), bias.clone()
+    weight[~learned], bias[~learned] = untrained_outputs(weight[learned], bias[learned], int((~learned).sum()))
+    return weight, bias
 
 
 @contextmanager
@@ -86,19 +101,6 @@ def head_inputs(model: Any) -> Iterator[list[Tensor]]:
 
     with find_head(model).register_forward_pre_hook(record):
         yield seen
-
-
-@contextmanager
-def without_dropout(model: Any) -> Iterator[None]:
-    """A realigned head reads faint directions of its input, which the noise of dropout would drown."""
-    rates = {module: module.p for module in model.modules() if isinstance(module, nn.Dropout)}
-    for module in rates:
-        module.p = 0.0
-    try:
-        yield
-    finally:
-        for module, rate in rates.items():
-            module.p = rate
 
 
 def row_features(model: Any, head_input: Tensor, batch: Batch) -> Tensor:

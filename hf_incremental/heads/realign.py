@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from hf_incremental.heads.linear import silenced
 from hf_incremental.heads.statistics import LabelStatistics
 
 STEPS = 200
@@ -12,7 +13,6 @@ LEARNING_RATE = 0.02
 WEIGHT_DECAY = 0.02
 # A label with this many rows has half of its spread from its own directions, and half from other labels'.
 TRUSTED_ROWS = 10
-UNLEARNED_BIAS = -1e4
 
 
 def realigned_head(statistics: LabelStatistics, seed: int, has_bias: bool = True) -> tuple[Tensor, Tensor]:
@@ -35,10 +35,11 @@ def realigned_head(statistics: LabelStatistics, seed: int, has_bias: bool = True
         torch.Generator().manual_seed(seed),
     )
     weight = torch.zeros_like(statistics.means)
-    bias = torch.full_like(statistics.counts, UNLEARNED_BIAS)
+    bias = torch.zeros_like(statistics.counts)
     weight[learned] = fitted @ basis.T
     # Half of the log prior: frequent labels get the benefit of the doubt, and rare ones are not drowned.
     bias[learned] = offset - weight[learned] @ centre + (counts / counts.mean()).log() / 2
+    weight, bias = silenced(weight, bias, learned)
     if has_bias:
         return weight, bias
     return weight + bias[:, None] * _constant_direction(statistics), torch.zeros_like(bias)

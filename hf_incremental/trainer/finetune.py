@@ -12,7 +12,7 @@ from hf_incremental.checkpoint.fingerprint import fingerprint
 from hf_incremental.checkpoint.state import State
 from hf_incremental.config import DEFAULT_REPLAY_PER_LABEL, IncrementalConfig
 from hf_incremental.errors import DataError, IncrementalError
-from hf_incremental.heads.linear import add_labels, features_of, find_head, head_is_trained, head_values, set_head
+from hf_incremental.heads.linear import add_labels, features_of, find_head, head_is_trained, head_values, set_head, silenced
 from hf_incremental.heads.realign import realigned_head
 from hf_incremental.heads.stand_ins import StandIns, make_stand_ins
 from hf_incremental.heads.statistics import LabelStatistics
@@ -156,7 +156,7 @@ class FinetuneTask:
         if config.realign_head:
             self._realign(statistics)
         else:
-            self._silence(statistics.counts == 0)
+            set_head(self.model, model_labels(self.model), *silenced(*head_values(self.model), statistics.counts > 0))
         if config.replay != "none":
             self._buffer.keep(self.model, self.rows, self.labels, after, trim=config.replay_per_label is not None)
         return State(
@@ -169,12 +169,6 @@ class FinetuneTask:
             statistics=statistics.tensors(),
             replay=self._buffer.rows if len(self._buffer) else None,
         )
-
-    def _silence(self, unlearned: Tensor) -> None:
-        """Below the mean of the other outputs, these cannot win, and can still be trained when they get rows."""
-        weight, bias = head_values(self.model)
-        weight[unlearned], bias[unlearned] = weight[~unlearned].mean(0), bias[~unlearned].mean() - 1
-        set_head(self.model, model_labels(self.model), weight, bias)
 
     def _importance(self) -> Importance:
         args = self._setting.args

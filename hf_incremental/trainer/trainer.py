@@ -20,7 +20,7 @@ from hf_incremental.checkpoint.save import save_checkpoint, write_model
 from hf_incremental.checkpoint.state import State
 from hf_incremental.config import IncrementalConfig
 from hf_incremental.errors import DataError, IncrementalError
-from hf_incremental.heads.linear import head_inputs, row_features, without_dropout
+from hf_incremental.heads.linear import head_inputs, row_features
 from hf_incremental.replay.schedule import MixedEpochs
 from hf_incremental.rows import DatasetRows
 from hf_incremental.rows.encoding import cut_note
@@ -30,6 +30,7 @@ from hf_incremental.trainer.loaders import POSITIONS, loader
 from hf_incremental.trainer.retention import Retention
 from hf_incremental.trainer.safety import FiniteLoss, Optimizers, Snapshot
 from hf_incremental.trainer.setting import Setting
+from hf_incremental.trainer.tuning import quickest_attention, without_dropout
 
 logger = logging.getLogger("hf_incremental")
 IGNORED_LABEL = -100
@@ -94,9 +95,10 @@ class IncrementalTrainer(Trainer):
         with self._undone_on_failure():
             if self._task is None:
                 self._begin()
-            with self._training():
-                output = super().train(resume_from_checkpoint, trial, **kwargs)
-            output.metrics.update(self._finish())
+            with quickest_attention(self.model, self.args.bf16, self._task.rows.lengths.max()):
+                with self._training():
+                    output = super().train(resume_from_checkpoint, trial, **kwargs)
+                output.metrics.update(self._finish())
         return output
 
     @contextmanager
