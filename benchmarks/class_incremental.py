@@ -4,7 +4,7 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from protocol import TASKS, Files, accuracy, learn, python, write_tasks
+from protocol import Files, accuracy, learn, python, write_tasks
 
 # A head that is trained by gradient descent alone needs more of it than a realigned one.
 ALONE = "--no-realign-head --distill none --protect none --learning-rate 3e-4 --num-train-epochs 3"
@@ -48,7 +48,7 @@ def run(recipe: str, model: str, files: Files, output: Path, flags: list[str]) -
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, epilog="Other flags go to every recipe.", allow_abbrev=False)
     parser.add_argument("data", type=Path, help="A folder that holds banking77/ or clinc150/.")
-    parser.add_argument("--dataset", choices=TASKS, default="banking77")
+    parser.add_argument("--dataset", choices=["banking77", "clinc150"], default="banking77")
     parser.add_argument("--model", default="sentence-transformers/all-MiniLM-L6-v2")
     parser.add_argument("--recipes", nargs="+", choices=[*RECIPES, *RETRAINING], default=["default", "retrain"])
     parser.add_argument("--seeds", nargs="+", type=int, default=[0], help="Each gives another order of the labels.")

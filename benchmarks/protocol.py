@@ -2,16 +2,17 @@
 
 import json
 import random
+import shutil
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import pandas as pd
 
-TASKS = {"banking77": 7, "clinc150": 10}
+TASKS = {"banking77": 7, "clinc150": 10, "eurosat": 5}
 VALIDATION_SHARE = 0.2
 
 
@@ -35,21 +36,37 @@ def read(data: Path, name: str) -> tuple[pd.DataFrame, pd.DataFrame]:
 
 def write_tasks(data: Path, name: str, seed: int, validation: bool, folder: Path) -> Files:
     """With `validation`, a fifth of the training rows replaces the test set."""
+    if name == "eurosat":
+        return _write_image_tasks(data / name, seed, folder)
     train, test = read(data, name)
     if validation:
         test = train.sample(frac=VALIDATION_SHARE, random_state=0)
         train = train.drop(test.index)
-    labels = sorted(set(train["label"]))
+    parts = (train[train["label"].isin(labels)] for labels in split_labels(train["label"], TASKS[name], seed))
+    tasks = [written(rows, folder / f"task{number}") for number, rows in enumerate(parts, 1)]
+    return Files(tasks, written(train, folder / "everything"), written(test, folder / "test"))
+
+
+def _write_image_tasks(source: Path, seed: int, folder: Path) -> Files:
+    names = [path.name for path in (source / "train").iterdir()]
+    tasks = []
+    for number, labels in enumerate(split_labels(names, TASKS[source.name], seed), 1):
+        tasks.append(folder / f"task{number}")
+        for label in labels:
+            shutil.copytree(source / "train" / label, tasks[-1] / label)
+    return Files(tasks, source / "train", source / "test")
+
+
+def split_labels(names: Iterable[str], tasks: int, seed: int) -> list[list[str]]:
+    labels = sorted(set(names))
     random.Random(seed).shuffle(labels)
-    size = len(labels) // TASKS[name]
+    size = len(labels) // tasks
+    return [labels[start : start + size] for start in range(0, len(labels), size)]
 
-    def written(stem: str, rows: pd.DataFrame) -> Path:
-        rows.to_parquet(folder / f"{stem}.parquet", index=False)
-        return folder / f"{stem}.parquet"
 
-    parts = (train[train["label"].isin(labels[start : start + size])] for start in range(0, len(labels), size))
-    tasks = [written(f"task{number}", rows) for number, rows in enumerate(parts, 1)]
-    return Files(tasks, written("everything", train), written("test", test))
+def written(rows: pd.DataFrame, stem: Path) -> Path:
+    rows.to_parquet(stem.with_suffix(".parquet"), index=False)
+    return stem.with_suffix(".parquet")
 
 
 def python(*arguments: object) -> tuple[str, float]:

@@ -7,6 +7,8 @@ __version__ = "0.1.0"
 
 if TYPE_CHECKING:
     from hf_incremental.config import IncrementalConfig  # noqa: F401
+    from hf_incremental.edit.labels import rename_label, retire_label  # noqa: F401
+    from hf_incremental.edit.sums import forget_rows, merge_models  # noqa: F401
     from hf_incremental.errors import CheckpointError, DataError, IncrementalError  # noqa: F401
     from hf_incremental.heads.linear import add_labels  # noqa: F401
     from hf_incremental.protect.fisher import compute_fisher  # noqa: F401
@@ -14,6 +16,8 @@ if TYPE_CHECKING:
     from hf_incremental.replay.border_control import BorderControl  # noqa: F401
     from hf_incremental.replay.buffer import ReplayBuffer  # noqa: F401
     from hf_incremental.replay.fdr import FractionalDataRetention  # noqa: F401
+    from hf_incremental.ssfn.classifier import SSFNClassifier  # noqa: F401
+    from hf_incremental.ssfn.model import attach_ssfn_head  # noqa: F401
     from hf_incremental.trainer.trainer import IncrementalTrainer  # noqa: F401
 
 # Imported on first use, so that the command can answer `--help` without loading torch.
@@ -27,8 +31,14 @@ _MODULES = {
     "IncrementalError": "errors",
     "IncrementalTrainer": "trainer.trainer",
     "ReplayBuffer": "replay.buffer",
+    "SSFNClassifier": "ssfn.classifier",
     "add_labels": "heads.linear",
+    "attach_ssfn_head": "ssfn.model",
     "compute_fisher": "protect.fisher",
+    "forget_rows": "edit.sums",
+    "merge_models": "edit.sums",
+    "rename_label": "edit.labels",
+    "retire_label": "edit.labels",
 }
 __all__ = list(_MODULES)
 

@@ -17,6 +17,13 @@ _RANGES: dict[str, tuple[type, float, float]] = {
     "alpha": (Real, 0, math.inf),
     "distill_weight": (Real, 0, math.inf),
 }
+# The fields that are settings of the SSFN head, and their names there.
+_SSFN_SETTINGS = {
+    "ssfn_update": "update",
+    "ssfn_layers": "num_layers",
+    "ssfn_width": "width",
+    "forgetting_factor": "forgetting_factor",
+}
 
 
 def _choice(*choices: str, help: str) -> Any:
@@ -75,17 +82,38 @@ class IncrementalConfig:
     )
     distill_weight: float = _option(3.0, "The weight of distillation. Lower it to let the encoder change more.")
     realign_head: bool = _option(True, "Refit the head to all labels from stored statistics after each task.")
+    ssfn_update: str | None = field(
+        default=None,
+        metadata={
+            "help": "How a new SSFN head learns: 'exact' by default, or the paper's 'lwf'.",
+            "choices": ("exact", "lwf"),
+        },
+    )
+    ssfn_layers: int | None = _option(None, "Random layers of the SSFN head. By default it chooses them.")
+    ssfn_width: int | None = _option(None, "Random nodes in each layer of a new SSFN head.")
+    forgetting_factor: float | None = _option(None, "The λ of the update 'lwf'. A larger one favours old labels.")
+    allow_repeat: bool = _option(False, "Let an SSFN head learn a set of rows again, which doubles their weight.")
 
     def __post_init__(self) -> None:
         for option in fields(self):
             value = getattr(self, option.name)
+            if value is None and option.default is None:
+                continue
             if (choices := option.metadata.get("choices")) and value not in choices:
                 raise IncrementalError(f"`{option.name}` must be one of {', '.join(choices)}; got {value!r}.")
-            if option.name in _RANGES and not (value is None and option.default is None):
+            if option.name in _RANGES:
                 check_range(option.name, value, *_RANGES[option.name])
         for name, method in (("fdr_fraction", "fdr"), ("border_top_k", "border_control")):
             if getattr(self, name) is not None and (self.replay != method or self.replay_per_label is not None):
                 raise IncrementalError(f"`{name}` needs replay={method!r}, and replaces `replay_per_label`.")
+
+    def ssfn_settings(self) -> dict[str, Any]:
+        return {theirs: value for name, theirs in _SSFN_SETTINGS.items() if (value := getattr(self, name)) is not None}
+
+    def unused(self, ssfn: bool) -> list[str]:
+        """Fields that were set, but belong to the other method. An SSFN head does nothing that "none" turns off."""
+        changed = [f.name for f in fields(self) if getattr(self, f.name) not in (f.default, "none")]
+        return [name for name in changed if (name in (*_SSFN_SETTINGS, "allow_repeat")) != ssfn]
 
     @property
     def hard_shutoff(self) -> bool:

@@ -11,6 +11,8 @@ from transformers.utils.hub import cached_file, resolve_revision
 from hf_incremental.checkpoint.publish import CONFIG, current_version, read_config
 from hf_incremental.checkpoint.state import FOLDER, MANIFEST, State
 from hf_incremental.errors import CheckpointError
+from hf_incremental.heads.linear import head_is_trained
+from hf_incremental.rows.labels import model_labels
 
 MARK = "incremental_state_id"
 """The entry of config.json that keeps a lost state from passing for a model that never had one."""
@@ -26,6 +28,13 @@ def attach(model: Any, state: State | None) -> None:
 
 def attached(model: Any) -> State | None:
     return getattr(model, _ATTRIBUTE, None)
+
+
+def learned_labels(model: Any, state: State | None) -> list[str]:
+    """The outputs that have been trained."""
+    if state and state.method == "finetune":
+        return [label for label, count in zip(state.labels, state.statistics["counts"], strict=True) if count]
+    return model_labels(model) if model.config.model_type == "ssfn" or head_is_trained(model) else []
 
 
 def find_state(model: Any, source: str | os.PathLike[str] | None = None) -> State | None:

@@ -24,7 +24,7 @@ MANIFEST = "manifest.json"
 REPLAY = "replay.parquet"
 TENSOR_FILES = {"importance.safetensors": "importance", "statistics.safetensors": "statistics"}
 STATE_FILES = (MANIFEST, REPLAY, *TENSOR_FILES)
-_DESCRIBED = ("method", "labels", "settings", "tasks", "fingerprint")
+_DESCRIBED = ("method", "labels", "settings", "tasks", "fingerprint", "ssfn")
 
 
 @dataclass
@@ -35,6 +35,8 @@ class State:
     settings: dict[str, Any]
     tasks: list[dict[str, Any]]
     fingerprint: list[str]
+    ssfn: dict[str, Any] = field(default_factory=dict)
+    """What an SSFN head needs besides its statistics."""
     importance: dict[str, Tensor] = field(default_factory=dict, repr=False)
     statistics: dict[str, Tensor] = field(default_factory=dict, repr=False)
     replay: datasets.Dataset | None = None

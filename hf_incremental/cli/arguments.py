@@ -20,33 +20,63 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True)
 
-    def command(name: str, help: str, **files: str) -> argparse.ArgumentParser:
+    def command(name: str, help: str, reads: bool = True, saves: bool = True, **model: Any) -> argparse.ArgumentParser:
         one = commands.add_parser(name, help=help, description=help, allow_abbrev=False)
         one.add_argument(
-            "--model", required=True, metavar="M", help="A folder, or a Hub id with an optional @revision."
+            "--model", required=True, metavar="M", help="A folder, or a Hub id with an optional @revision.", **model
         )
-        for flag, text in files.items():
-            one.add_argument(f"--{flag}", required=True, metavar="DIR" if flag == "output" else "DATA", help=text)
-        _add_fields(one.add_argument_group("reading data"), ReadOptions)
+        if saves:
+            one.add_argument(
+                "--output",
+                required=True,
+                metavar="DIR",
+                help="Where the checkpoint goes. It may be the model's folder.",
+            )
+        if reads:
+            _add_fields(one.add_argument_group("reading data"), ReadOptions)
         return one
 
-    learn = command(
-        "learn",
-        "Learn one task, and save a checkpoint that the next one can start from.",
-        train="The new rows.",
-        output="Where the checkpoint goes. It may be the model's own folder.",
-    )
+    learn = command("learn", "Learn one task, and save a checkpoint that the next one can start from.")
     learn.epilog = "Every field of TrainingArguments is a flag too, such as --learning-rate or --num-train-epochs."
+    learn.add_argument("--train", required=True, metavar="DATA", help="The new rows.")
     learn.add_argument("--eval", metavar="DATA", help="Rows of old and new labels to measure accuracy on.")
-    learn.add_argument("--method", choices=["auto", "finetune"], default="auto", help="How the model learns.")
+    learn.add_argument(
+        "--method",
+        choices=["auto", "finetune", "ssfn"],
+        default="auto",
+        help="'auto' continues a checkpoint by its own method, gives a bare encoder the SSFN head, and fine-tunes a "
+        "classifier.",
+    )
+    learn.add_argument(
+        "--task",
+        choices=["classification", "multi-label", "regression"],
+        help="What a new SSFN head predicts. By default the checkpoint's task, or classification.",
+    )
     learn.add_argument(
         "--incremental-state", metavar="SOURCE", help="Where the model's state is, if not with it, or 'none'."
     )
     _add_fields(learn.add_argument_group("keeping what was learned"), IncrementalConfig)
 
-    command("predict", "Write each row with its prediction and score, as CSV.", data="The rows, or - for stdin.")
-    evaluate = command("evaluate", "Measure accuracy on labelled rows.", data="The rows.")
+    predict = command("predict", "Write each row with its prediction and score, as CSV.", saves=False)
+    predict.add_argument("--data", required=True, help="The rows, or - for standard input.")
+    predict.add_argument("--threshold", type=float, metavar="P", help="Predict no label whose probability is below P.")
+
+    evaluate = command("evaluate", "Measure accuracy on labelled rows.", saves=False)
+    evaluate.add_argument("--data", required=True, help="The rows.")
     evaluate.add_argument("--json", action="store_true", help="Write the figures as JSON.")
+
+    merge = command(
+        "merge", "Combine SSFN checkpoints into the model of all their rows.", reads=False, nargs="+", action="extend"
+    )
+    merge.add_argument("--base", metavar="M", help="The checkpoint that they all continued from.")
+
+    what = command("forget", "Remove rows or labels from a checkpoint.").add_mutually_exclusive_group(required=True)
+    what.add_argument("--data", help="Rows to remove exactly from an SSFN head.")
+    what.add_argument("--label", nargs="+", action="extend", help="Labels to retire.")
+
+    rename = command("rename", "Give a label another name.", reads=False)
+    rename.add_argument("--label", required=True, help="Its present name.")
+    rename.add_argument("--to", required=True, metavar="NAME", help="Its new name.")
 
     arguments, rest = parser.parse_known_args(argv)
     if rest and arguments.command != "learn":

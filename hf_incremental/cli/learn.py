@@ -2,6 +2,7 @@
 
 import argparse
 import tempfile
+from functools import partial
 from numbers import Integral, Real
 from pathlib import Path
 from typing import Any, TextIO
@@ -9,16 +10,16 @@ from typing import Any, TextIO
 import torch
 from transformers import HfArgumentParser, PrinterCallback, ProgressCallback, TrainingArguments, set_seed
 
-from hf_incremental.checkpoint.locate import attach, attached, find_state
+from hf_incremental.checkpoint.locate import MARK, attach, attached, find_state, learned_labels
 from hf_incremental.cli.arguments import filled
 from hf_incremental.cli.destination import check_output
-from hf_incremental.cli.models import bfloat16_is_native, load_classifier
+from hf_incremental.cli.models import ModelSource, bfloat16_is_native
 from hf_incremental.cli.summary import summary, tell
 from hf_incremental.config import IncrementalConfig, check_range
 from hf_incremental.errors import IncrementalError
 from hf_incremental.files import ReadOptions, read_examples
 from hf_incremental.rows.labels import model_labels
-from hf_incremental.trainer.finetune import learned_labels
+from hf_incremental.tasks import TASK_TYPES, TaskType, task_type
 from hf_incremental.trainer.trainer import IncrementalTrainer
 
 DEFAULTS = {
@@ -48,17 +49,16 @@ def run(arguments: argparse.Namespace, results: TextIO) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         args = _training_arguments(arguments.training_flags, output, scratch)
         set_seed(args.seed)
-        model, processor = load_classifier(arguments.model)
+        model, processor = _load(arguments, output)
         attach(model, find_state(model, arguments.incremental_state))
         known = model_labels(model) if learned_labels(model, attached(model)) else []
-        training = read_examples(arguments.train, options, known_labels=known)
+        kind = _task_type(model, arguments.task)
+        read = partial(read_examples, options=options, target=kind.file_target)
+        training, evaluation = read(arguments.train, known_labels=known), None
         tell(training.notes)
-        evaluation = None
         if arguments.eval:
-            labels = list(dict.fromkeys([*known, *training.rows.unique("label")]))
-            evaluation = read_examples(
-                arguments.eval, options, known_labels=labels, default_split="test", training=False
-            )
+            new = {label for target in training.rows["label"][:] for label in kind.labels_of(target)}.difference(known)
+            evaluation = read(arguments.eval, known_labels=[*known, *sorted(new)], default_split="test", training=False)
             tell(evaluation.notes)
         elif args.eval_strategy != "no":
             raise IncrementalError("--eval-strategy needs rows to evaluate on. Name them with --eval.")
@@ -76,6 +76,35 @@ def run(arguments: argparse.Namespace, results: TextIO) -> None:
         trainer.train(args.resume_from_checkpoint)
         trainer.save_model(output)
     print(summary(trainer.history, output), file=results)
+
+
+def _load(arguments: argparse.Namespace, output: Path) -> tuple[Any, Any]:
+    source, method = ModelSource(arguments.model), arguments.method
+    if source.is_ssfn and method == "finetune":
+        raise IncrementalError(f"{source.name} has an SSFN head, which cannot be fine-tuned. Leave out --method.")
+    if source.is_ssfn or method == "finetune" or (method == "auto" and source.is_classifier):
+        return source.load()
+    if source.is_classifier:
+        has_state = getattr(source.config, MARK, None) and arguments.incremental_state != "none"
+        if has_state or output.resolve() == Path(source.name).resolve():
+            raise IncrementalError(
+                f"A new SSFN head would lose the labels of {source.name}. Leave out --method to keep them. To use "
+                "only its encoder, pass --incremental-state none and another --output."
+            )
+        tell([f"Only the encoder of {source.name} is used. The new head does not have its labels."])
+    return source.load_with_new_ssfn_head()
+
+
+def _task_type(model: Any, flag: str | None) -> TaskType:
+    wanted = next((kind for kind in TASK_TYPES if kind.flag == flag), task_type(model))
+    if not model.config.id2label:
+        model.config.problem_type = wanted.problem_type
+    elif wanted.flag != task_type(model).flag:
+        raise IncrementalError(
+            f"--task {flag} does not fit this model, whose task is {task_type(model).flag}. Start from a bare encoder, "
+            "with the SSFN head."
+        )
+    return wanted
 
 
 def _training_arguments(flags: list[str], output: Path, scratch: str) -> TrainingArguments:

@@ -2,33 +2,35 @@
 
 import argparse
 import io
+from numbers import Real
 from typing import TextIO
 
 from tqdm.auto import tqdm
 
 from hf_incremental.cli.arguments import filled
-from hf_incremental.cli.models import load_for_inference
+from hf_incremental.cli.models import ModelSource
 from hf_incremental.cli.summary import tell
+from hf_incremental.config import check_range
 from hf_incremental.files import PredictionWriter, ReadOptions, stream_inputs
-from hf_incremental.metrics.scores import best_labels
+from hf_incremental.metrics.scores import answers_of
 from hf_incremental.rows import DatasetRows
 from hf_incremental.rows.encoding import cut_note
-from hf_incremental.rows.labels import model_labels
 
 
 def run(arguments: argparse.Namespace, results: TextIO) -> None:
+    if arguments.threshold is not None:
+        check_range("--threshold", arguments.threshold, Real, 0, 1)
     if isinstance(results, io.TextIOWrapper):
         results.reconfigure(encoding="utf-8")
     with stream_inputs(arguments.data, filled(ReadOptions, arguments)) as chunks:
-        model, processor = load_for_inference(arguments.model)
-        names, cut = model_labels(model), 0
+        model, processor = ModelSource(arguments.model).load_trained()
+        cut = 0
         writer = PredictionWriter(results, chunks.columns)
         with tqdm(desc="Predicting", unit="row", leave=False, disable=results.isatty()) as bar:
             for chunk in chunks:
                 if chunk.inputs:
                     rows = DatasetRows([{chunks.modality: value} for value in chunk.inputs], model, processor)
-                    ids, scores = best_labels(model, rows)
-                    writer.write(chunk, [names[index] for index in ids.tolist()], scores.tolist())
+                    writer.write(chunk, *answers_of(model, rows, arguments.threshold))
                     cut += rows.cut
                 else:
                     writer.write(chunk, [])

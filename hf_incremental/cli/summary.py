@@ -13,6 +13,14 @@ def tell(notes: Iterable[str]) -> None:
         print(note, file=sys.stderr)
 
 
+def figure(measured: dict[str, Any]) -> tuple[str, str]:
+    """The name of a task type's main figure, and its value."""
+    rows = f"on {measured['rows']:,} rows"
+    if "loss" in measured:
+        return "Squared error", f"{measured['loss']:.4g} {rows}"
+    return "Accuracy", f"{measured['accuracy']:.2%} {rows}" + (f", F1 {measured['f1']:.2%}" if "f1" in measured else "")
+
+
 def summary(history: Sequence[dict[str, Any]], output: Path) -> str:
     task = history[-1]
     added, measured = task["labels_added"], task["evaluation"]
@@ -22,11 +30,13 @@ def summary(history: Sequence[dict[str, Any]], output: Path) -> str:
     }
     for group in ("old", "new"):
         if f"{group}_accuracy" in measured:
-            figure = f"{measured[f'{group}_accuracy']:.1%} on {measured[f'{group}_rows']:,} rows"
+            text = f"{measured[f'{group}_accuracy']:.1%} on {measured[f'{group}_rows']:,} rows"
             before = measured.get(f"{group}_accuracy_before")
-            lines[f"Accuracy, {group}"] = figure + ("" if before is None else f" ({before:.1%} before this task)")
-    if "accuracy" not in measured:
+            lines[f"Accuracy, {group}"] = text + ("" if before is None else f" ({before:.1%} before this task)")
+    if "rows" not in measured:
         lines["Accuracy"] = "not measured: --eval takes rows that were not trained on"
+    elif not measured.keys() & {"old_rows", "new_rows"}:
+        lines.update([figure(measured)])
     if left_out := measured.get("trained_rows_left_out"):
         lines["Left out"] = f"{left_out:,} rows of --eval, which were trained on"
     title = f"Task {len(history)} learned from {task['rows']:,} rows, and saved to {output}"

@@ -24,6 +24,12 @@ def find_head(model: Any) -> nn.Linear:
     return head
 
 
+def head_names(model: Any) -> set[str]:
+    """The names of the head's parameters."""
+    own = set(find_head(model).parameters())
+    return {name for name, parameter in model.named_parameters() if parameter in own}
+
+
 def head_is_trained(model: Any) -> bool:
     """Whether a head without incremental state has had training, whatever its labels are called."""
     head = find_head(model)
@@ -63,12 +69,11 @@ def add_labels(model: Any, labels: Sequence[str]) -> list[str]:
     """
     if isinstance(labels, str) or not all(isinstance(label, str) for label in labels):
         raise IncrementalError(f"Expected a list of label names, got {labels!r}.")
-    head, known = find_head(model), model_labels(model)
+    (weight, bias), known = head_values(model), model_labels(model)
     present = set(known)
     added = [label for label in dict.fromkeys(labels) if label not in present]
 
     if added:
-        weight, bias = head_values(model)
         new_weight, new_bias = untrained_outputs(weight, bias, len(added))
         set_head(model, known + added, torch.cat([weight, new_weight]), torch.cat([bias, new_bias]))
     return added

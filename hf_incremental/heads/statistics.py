@@ -48,6 +48,11 @@ class LabelStatistics:
 
         return LabelStatistics(padded(self.counts), padded(self.means), padded(self.directions), self.residual.clone())
 
+    def only(self, kept: Tensor) -> "LabelStatistics":
+        """Without the other labels. The pooled residual shrinks by their share of the rows."""
+        share = self.counts[kept].sum() / self.counts.sum()
+        return LabelStatistics(self.counts[kept], self.means[kept], self.directions[kept], self.residual * share)
+
     def weighted(self, factor: float) -> "LabelStatistics":
         """As if every row had come `factor` times."""
         return LabelStatistics(self.counts * factor, self.means, self.directions * factor**0.5, self.residual * factor)

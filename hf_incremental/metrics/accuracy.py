@@ -20,12 +20,12 @@ class OldAndNewAccuracy(evaluate.Metric):
         )
 
     def _compute(
-        self, predictions: Sequence[str], references: Sequence[str], old_labels: Collection[str] = ()
+        self, predictions: Sequence[str], references: Sequence[str], old_labels: Collection[str] | None = None
     ) -> dict[str, Any]:
-        old = set(old_labels)
+        old = set(old_labels or ())
         hits: dict[str, list[bool]] = {"": [], "old_": [], "new_": []}
         for prediction, reference in zip(predictions, references, strict=True):
-            for group in ("", "old_" if reference in old else "new_"):
+            for group in ("",) if old_labels is None else ("", "old_" if reference in old else "new_"):
                 hits[group].append(prediction == reference)
         return {
             f"{group}{name}": value

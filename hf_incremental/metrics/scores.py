@@ -1,18 +1,24 @@
-"""A classifier's answers on rows."""
+"""A model's answers on rows."""
 
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from hf_incremental.rows import Rows, sweep
+from hf_incremental.rows.labels import model_labels
+from hf_incremental.tasks import task_type
 
 
 @torch.no_grad()
-def best_labels(model: Any, rows: Rows, progress: str | None = None) -> tuple[Tensor, Tensor]:
-    """Each row's most probable label id, and its probability."""
-    ids, scores = torch.empty(len(rows), dtype=torch.long), torch.empty(len(rows))
+def answers_of(
+    model: Any, rows: Rows, threshold: float | None = None, progress: str | None = None
+) -> tuple[list[Any], list[Any]]:
+    """Each row's prediction and score, in the rows' order."""
+    kind, names = task_type(model), model_labels(model)
+    answers: list[Any] = [None] * len(rows)
+    scores: list[Any] = [None] * len(rows)
     for positions, batch in sweep(model, rows, progress=progress):
-        best = model(**batch)["logits"].float().softmax(1).max(1)
-        ids[positions], scores[positions] = best.indices.cpu(), best.values.cpu()
-    return ids, scores
+        found, sure = kind.answers(model(**batch)["logits"].float().cpu(), names, threshold)
+        for index, position in enumerate(positions.tolist()):
+            answers[position], scores[position] = found[index], sure and sure[index]
+    return answers, scores

@@ -7,7 +7,7 @@ import torch
 
 from hf_incremental.errors import DataError
 from hf_incremental.files import decode_audio, open_image
-from hf_incremental.rows.padding import Batch
+from hf_incremental.rows.padding import Batch, Padding
 
 Item = Mapping[str, Any]
 TEXT_COLUMNS = (("text", "text_pair"), ("sentence1", "sentence2"), ("premise", "hypothesis"), ("text",), ("sentence",))
@@ -51,10 +51,14 @@ class Encoder:
         if self.columns == ("image",):
             return dict(self._processor([open_image(value) for value in values], return_tensors="pt"))
         rate = self._processor.sampling_rate
-        samples = [decode_audio(value, rate) for value in values]
-        return dict(
-            self._processor(samples, sampling_rate=rate, padding=True, return_attention_mask=True, return_tensors="pt")
+        # One at a time, since some extractors would normalise a clip together with its padding.
+        clips = (
+            self._processor(
+                decode_audio(value, rate), sampling_rate=rate, return_attention_mask=True, return_tensors="pt"
+            )
+            for value in values
         )
+        return Padding().join([{key: tensor[0] for key, tensor in clip.items()} for clip in clips])
 
     def lengths(self, items: Sequence[Item]) -> list[int]:
         """Tokens in each text. Images and audio count as equally long, which spares decoding them twice."""

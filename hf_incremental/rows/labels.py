@@ -1,7 +1,7 @@
 """Match the labels of rows to a model's outputs, by name."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -24,6 +24,12 @@ def placeholder(index: int) -> str:
 
 def is_placeholder(name: str) -> bool:
     return re.fullmatch(r"LABEL_\d+", name) is not None
+
+
+def namer(known: Sequence[str]) -> Callable[[int], str]:
+    """From an id to its name. Unnamed outputs go by their number, also where some have no output or have lost it."""
+    named = [] if all(map(is_placeholder, known)) else known
+    return lambda index: named[index] if index < len(named) else placeholder(int(index))
 
 
 def require_labels(rows: DatasetRows) -> list[Any]:
@@ -53,7 +59,7 @@ def single_labels(rows: DatasetRows, known: Sequence[str]) -> list[str]:
             raise DataError(f"Row {position} has the label id {label}. Expected 0 to {MAX_LABELS - 1:,}.")
     if kind is str:
         return labels
-    return [known[label] if label < len(known) else placeholder(int(label)) for label in labels]
+    return list(map(namer(known), labels))
 
 
 def label_ids(model: Any, names: Sequence[str]) -> Tensor:
@@ -67,8 +73,12 @@ def labels_after(rows: DatasetRows, known: Sequence[str], learned: bool) -> list
     """The outputs that a model needs for these rows. Its present ones keep their places, unless none of them has
     either a meaning (`learned`) or a name."""
     if isinstance(require_labels(rows)[0], int):
-        single_labels(rows, known)
-        return [*known, *map(placeholder, range(len(known), max(require_labels(rows)) + 1))]
+        names = single_labels(rows, known)
+        return list(
+            dict.fromkeys(
+                [*known, *map(placeholder, range(len(known), max(require_labels(rows)) + 1)), *sorted(set(names))]
+            )
+        )
     present = set(single_labels(rows, known))
     if not learned and all(map(is_placeholder, known)) and not present & set(known):
         # Keep a ClassLabel's numbering, as `Trainer` would.

@@ -8,7 +8,12 @@ from typing import Any, Protocol
 import datasets
 import numpy as np
 import torch
-from transformers import DataCollatorWithPadding, default_data_collator
+from transformers import (
+    DataCollatorWithPadding,
+    PreTrainedTokenizerBase,
+    SequenceFeatureExtractor,
+    default_data_collator,
+)
 
 from hf_incremental.errors import DataError
 from hf_incremental.rows.encoding import Encoder, raw_columns
@@ -53,7 +58,9 @@ class DatasetRows:
         self._dataset = _undecoded(dataset)
         self.padding = Padding.of(model, processor)
         self._collator = collator or (
-            DataCollatorWithPadding(processor) if hasattr(processor, "pad") else default_data_collator
+            DataCollatorWithPadding(processor)
+            if isinstance(processor, PreTrainedTokenizerBase | SequenceFeatureExtractor)
+            else default_data_collator
         )
         self._inputs = _input_names(model)
         self._encoder: Encoder | None = None

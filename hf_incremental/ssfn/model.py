@@ -41,7 +41,7 @@ class SSFNConfig(_InstalledCode, PreTrainedConfig):
     """The configuration of :class:`SSFNModel`.
 
     Attributes:
-        encoder_name: The folder or Hub id that the encoder came from.
+        encoder_name: The Hub id that the encoder came from. A local path is not recorded.
         pooling, depths: See :func:`attach_ssfn_head`.
         settings: The fields of :class:`SSFNSettings`.
         head_shapes: The shape of each matrix of the head; ``None`` until it has learned.
@@ -204,10 +204,11 @@ def attach_ssfn_head(
     checked = SSFNSettings(**settings)
     source, encoder = encoder.name_or_path, encoder.base_model
     encoder_config = copy.deepcopy(encoder.config)
+    encoder_config.name_or_path = ""  # A nested configuration would be saved with it, local path and all.
     encoder_config.architectures = [type(encoder).__name__]
     config = SSFNConfig(
         encoder_config=encoder_config,
-        encoder_name=source,
+        encoder_name="" if Path(source).exists() else source,
         pooling=pooling or trained_pooling(encoder, revision),
         depths=[float(depth) for depth in depths],
         settings=asdict(checked),

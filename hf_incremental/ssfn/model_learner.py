@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from hf_incremental.errors import CheckpointError, IncrementalError
+from hf_incremental.rows.labels import is_placeholder
 from hf_incremental.ssfn.model import SSFNModel
 from hf_incremental.ssfn.settings import SINGLE_LABEL
 from hf_incremental.ssfn.targets import Targets
@@ -100,9 +101,13 @@ class SSFNLearner:
     def solve(self, new_labels: Sequence[str] = ()) -> dict[str, Any]:
         """Write the head and its labels into the model, and return the depth and ridge that were chosen.
 
-        Old labels keep their order. New ones follow, in the order of ``new_labels`` or else sorted.
+        Old labels keep their order. New ones follow, in the order of ``new_labels`` or else sorted. Labels that
+        are only numbered stand in the order of their numbers, so that an output's position is its id.
         """
-        self._order, head = self._learner.solve([*self._order, *new_labels])
+        order = [*self._order, *new_labels]
+        if all(map(is_placeholder, self.labels)):
+            order = sorted(self.labels, key=lambda label: (len(label), label))
+        self._order, head = self._learner.solve(order)
         self.model.set_head(head, self._order, self.problem_type)
         self.model.config.settings = asdict(self._learner.settings)
         return dict(self._learner.summary)

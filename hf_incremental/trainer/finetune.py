@@ -1,5 +1,6 @@
 """One task of fine-tuning: what happens before the training loop, what is added to its loss, and what follows."""
 
+import logging
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import asdict
@@ -9,10 +10,11 @@ import torch
 from torch import Tensor
 
 from hf_incremental.checkpoint.fingerprint import fingerprint
+from hf_incremental.checkpoint.locate import learned_labels
 from hf_incremental.checkpoint.state import State
 from hf_incremental.config import DEFAULT_REPLAY_PER_LABEL, IncrementalConfig
 from hf_incremental.errors import DataError, IncrementalError
-from hf_incremental.heads.linear import add_labels, features_of, find_head, head_is_trained, head_values, set_head, silenced
+from hf_incremental.heads.linear import add_labels, features_of, find_head, head_names, head_values, set_head, silenced
 from hf_incremental.heads.realign import realigned_head
 from hf_incremental.heads.stand_ins import StandIns, make_stand_ins
 from hf_incremental.heads.statistics import LabelStatistics
@@ -35,21 +37,12 @@ IMPORTANCE_ROWS = 256
 TRAINING_TEMPERATURE = 2.0
 
 
-def learned_labels(model: Any, state: State | None) -> list[str]:
-    """The labels that a classifier can already tell."""
-    if state:
-        return [label for label, count in zip(state.labels, state.statistics["counts"], strict=True) if count]
-    return model_labels(model) if head_is_trained(model) else []
-
-
 class FinetuneTask:
     """Creating it readies the model for the training loop."""
 
     def __init__(self, model: Any, state: State | None, new: DatasetRows, setting: Setting) -> None:
         self.model, self._state, self._setting = model, state, setting
         config = setting.config
-        self.notes: list[str] = []
-        """What the user should know about how this task went."""
         self._budget = config.replay_per_label or (
             state.settings["replay_per_label"] if state else DEFAULT_REPLAY_PER_LABEL
         )
@@ -76,7 +69,7 @@ class FinetuneTask:
         if model.config.problem_type not in (None, "single_label_classification") or (learned and len(known) == 1):
             raise IncrementalError(
                 f"Fine-tuning takes single-label classifiers, and this model's head is for "
-                f"{model.config.problem_type or 'regression'}."
+                f"{model.config.problem_type or 'regression'}. The SSFN head learns such targets."
             )
         labels = labels_after(new, known, bool(learned))
         if len(labels) < 2:
@@ -95,7 +88,7 @@ class FinetuneTask:
             made = make_stand_ins(
                 self.model, new, self._old, self._setting.args.seed, self._setting.progress("Recalling")
             )
-        self.notes.append(
+        logging.getLogger(__name__).warning(
             f"The model had no incremental state, so its {len(self._old):,} labels are kept from generated stand-ins. "
             "A few real rows of each, added to a task, keep them better."
         )
@@ -141,8 +134,7 @@ class FinetuneTask:
                 "protect='shutoff' needs the importance that earlier tasks store, and this model has none. "
                 "Use protect='auto' for this task."
             )
-        head = {id(parameter) for parameter in find_head(self.model).parameters()}
-        exempt = {name for name, value in self.model.named_parameters() if config.realign_head and id(value) in head}
+        exempt = head_names(self.model) if config.realign_head else set()
         importance = Importance(self._state.importance)
         kept = {name: importance[name] for name in importance if name not in exempt}
         return FisherShutoffCallback(self.model, kept, config.shutoff_share, config.shutoff_mode, config.alpha)

@@ -1,13 +1,15 @@
-"""Accuracy on old and new labels, before and after a task, on rows that were not trained on."""
+"""How well old and new labels do, before and after a task, on rows that were not trained on."""
 
 from collections.abc import Sequence
 from typing import Any
 
+from hf_incremental.checkpoint.locate import learned_labels
 from hf_incremental.checkpoint.state import State
-from hf_incremental.metrics.scores import best_labels
+from hf_incremental.metrics.scores import answers_of
 from hf_incremental.rows import DatasetRows, StoredRows
-from hf_incremental.rows.labels import model_labels, single_labels
+from hf_incremental.rows.labels import model_labels
 from hf_incremental.rows.padding import identity
+from hf_incremental.tasks import task_type
 from hf_incremental.trainer.setting import Setting
 
 
@@ -18,12 +20,13 @@ class Retention:
         self,
         model: Any,
         state: State | None,
-        old_labels: Sequence[str],
         training: DatasetRows,
         evaluation: Sequence[DatasetRows],
         setting: Setting,
     ) -> None:
-        self._model, self._old, self._evaluation, self._setting = model, old_labels, evaluation, setting
+        self._model, self._evaluation, self._setting = model, evaluation, setting
+        self._kind = task_type(model, training)
+        self._old = learned_labels(model, state)
         self._fair: list[bool] = []
         if evaluation:
             trained = set(training.identities)
@@ -31,38 +34,31 @@ class Retention:
                 trained.update(map(identity, StoredRows(state.replay, training.padding).rows))
             self._fair = [key not in trained for rows in evaluation for key in rows.identities]
             # Find a bad label now, and not after the training.
-            self._references()
-        self._before = self._accuracy().get("old_accuracy") if old_labels else None
+            self._targets()
+        self._before = self._measure(self._old).get("old_accuracy") if self._old else None
 
-    def result(self) -> dict[str, Any]:
-        """Empty if there is nothing to measure on."""
-        result = self._accuracy()
+    def result(self, state: State) -> dict[str, Any]:
+        """The entries of the task's record. Rows of labels that are still to be learned are not scored."""
+        learned, old = learned_labels(self._model, state), set(self._old)
+        figures = self._measure(learned)
         if self._before is not None:
-            result["old_accuracy_before"] = self._before
+            figures["old_accuracy_before"] = self._before
         if left_out := self._fair.count(False):
-            result["trained_rows_left_out"] = left_out
-        return result
+            figures["trained_rows_left_out"] = left_out
+        added = [label for label in learned if label not in old and self._kind.flag != "regression"]
+        return {"labels_added": added, "evaluation": figures}
 
-    def _references(self) -> list[str]:
-        return [name for rows in self._evaluation for name in single_labels(rows, model_labels(self._model))]
+    def _targets(self) -> list[Any]:
+        return [target for rows in self._evaluation for target in self._kind.targets(rows, model_labels(self._model))]
 
-    def _accuracy(self) -> dict[str, Any]:
-        if not any(self._fair):
-            return {}
-        # Importing `evaluate` takes a while, and most tasks have no use for it.
-        from hf_incremental.metrics.accuracy import OldAndNewAccuracy
-
-        names = model_labels(self._model)
-        with self._setting.autocast():
-            ids = [best_labels(self._model, rows, self._setting.progress("Measuring"))[0] for rows in self._evaluation]
-        predictions = [names[index] for part in ids for index in part.tolist()]
-        known = set(names)
-        pairs = [
-            (prediction, reference)
-            for prediction, reference, fair in zip(predictions, self._references(), self._fair, strict=True)
-            if fair and reference in known
+    def _measure(self, labels: Sequence[str]) -> dict[str, Any]:
+        known, targets = set(labels), self._targets()
+        scored = [
+            row for row, fair in enumerate(self._fair) if fair and known >= set(self._kind.labels_of(targets[row]))
         ]
-        if not pairs:
+        if not scored:
             return {}
-        predicted, references = zip(*pairs, strict=True)
-        return OldAndNewAccuracy().compute(predictions=predicted, references=references, old_labels=self._old)
+        progress = self._setting.progress("Measuring")
+        with self._setting.autocast():
+            answers = [one for rows in self._evaluation for one in answers_of(self._model, rows, progress=progress)[0]]
+        return self._kind.measure([answers[row] for row in scored], [targets[row] for row in scored], self._old)

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -10,30 +11,32 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.utils.data import DataLoader
 from transformers import Trainer, set_seed
-from transformers.trainer_utils import TrainOutput
+from transformers.trainer_utils import TrainOutput, speed_metrics
 
 from hf_incremental.checkpoint.locate import MARK, UNFINISHED, attach, attached, find_state
 from hf_incremental.checkpoint.save import save_checkpoint, write_model
 from hf_incremental.checkpoint.state import State
 from hf_incremental.config import IncrementalConfig
 from hf_incremental.errors import DataError, IncrementalError
+from hf_incremental.files.table import quoted
 from hf_incremental.heads.linear import head_inputs, row_features
 from hf_incremental.replay.schedule import MixedEpochs
 from hf_incremental.rows import DatasetRows
 from hf_incremental.rows.encoding import cut_note
-from hf_incremental.rows.labels import model_labels, single_labels
-from hf_incremental.trainer.finetune import FinetuneTask, learned_labels
+from hf_incremental.rows.labels import model_labels
+from hf_incremental.ssfn.model import SSFNModel
+from hf_incremental.tasks import task_type
+from hf_incremental.trainer.closed_form import learn_in_closed_form
+from hf_incremental.trainer.finetune import FinetuneTask
 from hf_incremental.trainer.loaders import POSITIONS, loader
 from hf_incremental.trainer.retention import Retention
 from hf_incremental.trainer.safety import FiniteLoss, Optimizers, Snapshot
 from hf_incremental.trainer.setting import Setting
 from hf_incremental.trainer.tuning import quickest_attention, without_dropout
 
-logger = logging.getLogger("hf_incremental")
-IGNORED_LABEL = -100
+logger = logging.getLogger(__name__)
 
 
 class IncrementalTrainer(Trainer):
@@ -90,11 +93,17 @@ class IncrementalTrainer(Trainer):
             self.model = self.call_model_init(trial).to(self.args.device)
             attach(self.model, find_state(self.model, self._state_source))
             self._task = None
+        if isinstance(self.model, SSFNModel):
+            start, (state, rows, setting) = time.time(), self._begin()
+            metrics = self._record(*learn_in_closed_form(self.model, state, rows, setting))
+            self.log(speed_metrics("train", start, len(rows)) | metrics)
+            return TrainOutput(0, 0.0, self.state.log_history[-1])
         if self._task is None:
             self._snapshot = Snapshot(self.model)
         with self._undone_on_failure():
             if self._task is None:
-                self._begin()
+                self._task = FinetuneTask(self.model, *self._begin())
+                setattr(self.model.config, MARK, UNFINISHED)
             with quickest_attention(self.model, self.args.bf16, self._task.rows.lengths.max()):
                 with self._training():
                     output = super().train(resume_from_checkpoint, trial, **kwargs)
@@ -112,7 +121,8 @@ class IncrementalTrainer(Trainer):
                 self._task = None
             raise
 
-    def _begin(self) -> None:
+    def _begin(self) -> tuple[State | None, DatasetRows, Setting]:
+        """What both methods do first."""
         if self.train_dataset is None:
             raise DataError("There is nothing to learn. Pass the rows as `train_dataset`.")
         model, state = self.model, find_state(self.model)
@@ -120,12 +130,20 @@ class IncrementalTrainer(Trainer):
         new = self._rows(self.train_dataset)
         parts = self.eval_dataset.values() if isinstance(self.eval_dataset, Mapping) else [self.eval_dataset]
         evaluation = [self._rows(part) for part in parts if part is not None]
-        self._old_labels = learned_labels(model, state)
-        self._retention = Retention(model, state, self._old_labels, new, evaluation, setting)
-        self._task = FinetuneTask(model, state, new, setting)
-        setattr(model.config, MARK, UNFINISHED)
-        for note in self._task.notes + cut_note(new.cut):
+        self._retention = Retention(model, state, new, evaluation, setting)
+        if unused := self.incremental.unused(ssfn=isinstance(model, SSFNModel)):
+            logger.warning(f"These settings belong to the other method, and have no effect: {', '.join(unused)}.")
+        for note in cut_note(new.cut):
             logger.warning(note)
+        return state, new, setting
+
+    def _record(self, state: State, record: dict[str, Any]) -> dict[str, float]:
+        """Enter a task in the history, and return its accuracies as metrics."""
+        record = record | {"world_size": self.args.world_size, "replay_rows": len(state.replay or ())}
+        record |= self._retention.result(state)
+        attach(self.model, replace(state, tasks=[*state.tasks, record]))
+        del self._retention
+        return {name: value for name, value in record["evaluation"].items() if "accuracy" in name}
 
     @contextmanager
     def _training(self) -> Iterator[None]:
@@ -156,22 +174,11 @@ class IncrementalTrainer(Trainer):
                 self.accelerator.unwrap_model(self.model, keep_fp32_wrapper=False)
 
     def _finish(self) -> dict[str, float]:
-        """Consolidate, and return the accuracies as metrics."""
         assert self._task
-        state: State = self._task.finish()
-        accuracy = self._retention.result()
-        old = set(self._old_labels)
-        record = {
-            "rows": len(self._task.rows.new),
-            "world_size": self.args.world_size,
-            "labels_added": [label for label in learned_labels(self.model, state) if label not in old],
-            "replay_rows": 0 if state.replay is None else len(state.replay),
-            "evaluation": accuracy,
-        }
-        attach(self.model, replace(state, tasks=[*state.tasks, record]))
+        metrics = self._record(self._task.finish(), {"rows": len(self._task.rows.new)})
         self._task = None
-        del self._snapshot, self._retention
-        return {name: value for name, value in accuracy.items() if "accuracy" in name}
+        del self._snapshot
+        return metrics
 
     def _task_loss(self, compute_loss: Any, model: Any, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
         if POSITIONS not in inputs:
@@ -224,12 +231,13 @@ class IncrementalTrainer(Trainer):
 
     def get_test_dataloader(self, test_dataset: Any) -> DataLoader[int]:
         rows = self._rows(test_dataset)
-        labels: Tensor | None = None
+        labels = None
         if any(label is not None for label in rows.labels or ()):
-            ids = {name: index for index, name in enumerate(model_labels(self.model))}
-            labels = torch.tensor([ids.get(name, IGNORED_LABEL) for name in single_labels(rows, list(ids))])
-            if unknown := int((labels == IGNORED_LABEL).sum()):
-                logger.warning(f"{unknown:,} rows have labels that the model lacks. They get the id {IGNORED_LABEL}.")
+            kind, names = task_type(self.model), model_labels(self.model)
+            targets = kind.targets(rows, names)
+            labels = kind.tensor(targets, names)
+            if unknown := {label for target in targets for label in kind.labels_of(target)}.difference(names):
+                logger.warning(f"The model lacks the labels {quoted(sorted(unknown))}, and the loss leaves them out.")
         return self.accelerator.prepare(loader(rows, labels, self.args, self.args.eval_batch_size))
 
     def save_model(self, output_dir: str | os.PathLike[str] | None = None, _internal_call: bool = False) -> None:

@@ -1,0 +1,83 @@
+"""Retire and rename labels."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from hf_incremental.checkpoint.fingerprint import fingerprint
+from hf_incremental.checkpoint.locate import attach, find_state, learned_labels
+from hf_incremental.checkpoint.state import State
+from hf_incremental.errors import IncrementalError
+from hf_incremental.files.table import quoted
+from hf_incremental.heads.linear import head_names, head_values, set_head, silenced
+from hf_incremental.heads.statistics import LabelStatistics
+from hf_incremental.rows.labels import model_labels
+from hf_incremental.trainer.closed_form import open_learner, solved
+
+
+def retire_label(model: Any, label: str) -> None:
+    """Remove a label's output and its stored rows. Later labels' ids move down by one.
+
+    What its rows taught stays in a fine-tuned encoder's weights, and in an SSFN head's statistics.
+    """
+    state = _state_with(model, label)
+    if state and state.method == "ssfn":
+        learner = open_learner(model, state)
+        learner.retire(label)
+        attach(model, solved(learner, state))
+        return
+    names, learned = model_labels(model), set(learned_labels(model, state)) - {label}
+    if len(learned) < 2:
+        raise IncrementalError(f"Cannot retire {label!r}: a classifier needs at least two labels. Teach another first.")
+    kept = torch.tensor([name != label for name in names])
+    names.remove(label)
+    weight, bias = (values[kept] for values in head_values(model))
+    set_head(model, names, *silenced(weight, bias, torch.tensor([name in learned for name in names])))
+    if state:
+        statistics = LabelStatistics.from_tensors(state.statistics).grown(len(kept)).only(kept)
+        rows = state.replay and state.replay.select(
+            [i for i, name in enumerate(state.replay["label"]) if name != label]
+        )
+        head = {
+            name: values[kept[: len(values)]] for name, values in state.importance.items() if name in head_names(model)
+        }
+        smaller = replace(
+            state,
+            labels=names,
+            fingerprint=fingerprint(model),
+            importance=state.importance | head,
+            statistics=statistics.tensors(),
+            replay=rows,
+        )
+        attach(model, smaller)
+
+
+def rename_label(model: Any, label: str, name: str) -> None:
+    """Give a label another name. Its id and its scores stay."""
+    state = _state_with(model, label)
+    if not name.strip() or name in model_labels(model):
+        raise IncrementalError(f"Cannot rename {label!r} to {name!r}. Choose a name that is neither empty nor in use.")
+
+    def renamed(labels: Any) -> list[str]:
+        return [name if one == label else one for one in labels]
+
+    tasks = [task | {"labels_added": renamed(task["labels_added"])} for task in state.tasks] if state else []
+    if state and state.method == "ssfn":
+        learner = open_learner(model, state)
+        learner.rename(label, name)
+        attach(model, solved(learner, replace(state, tasks=tasks)))
+        return
+    set_head(model, renamed(model_labels(model)), *head_values(model))
+    if state:
+        rows = state.replay and state.replay.remove_columns("label").add_column("label", renamed(state.replay["label"]))
+        attach(model, replace(state, labels=renamed(state.labels), tasks=tasks, replay=rows))
+
+
+def _state_with(model: Any, label: str) -> State | None:
+    state = find_state(model)
+    if label not in (learned := learned_labels(model, state)):
+        raise IncrementalError(
+            f"The model has not learned a label {label!r}. Its labels are {quoted(learned) or 'none'}."
+        )
+    return state

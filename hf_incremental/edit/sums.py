@@ -1,0 +1,71 @@
+"""Add and subtract the summed statistics of SSFN heads."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from hf_incremental.checkpoint.locate import attach, find_state
+from hf_incremental.checkpoint.state import State
+from hf_incremental.errors import IncrementalError
+from hf_incremental.rows import DatasetRows
+from hf_incremental.trainer.closed_form import REMOVED, feed, open_learner, solved
+
+
+def forget_rows(
+    model: Any,
+    dataset: Any,
+    processing_class: Any = None,
+    data_collator: Callable[[list[Any]], Any] | None = None,
+    progress: str | None = None,
+) -> None:
+    """Make an SSFN model the one that it would be without these rows. They must be as they were learned."""
+    state = _ssfn_state(model, "Rows can be removed only from", "A fine-tuned model can retire a whole label.")
+    learner, bfloat16 = open_learner(model, state), state.ssfn["bfloat16"]
+    # In the precision that they were learned in, so that the same numbers leave the sums as entered them.
+    autocast = partial(torch.autocast, model.device.type, torch.bfloat16, enabled=bfloat16)
+    digest = feed(
+        model, DatasetRows(dataset, model, processing_class, data_collator), learner.remove, autocast, progress
+    )
+    if state.ssfn["digests"].get(digest) == REMOVED:
+        raise IncrementalError("These rows were already removed, and would be subtracted twice. Nothing was changed.")
+    attach(model, solved(learner, state, digests=state.ssfn["digests"] | {digest: REMOVED}))
+
+
+def merge_models(model: Any, others: Sequence[Any], base: Any = None) -> None:
+    """Make an SSFN model the one that its own rows and those of `others` would give together.
+
+    If they all continued from one checkpoint, that is the `base`, whose rows then count once.
+    """
+    refusal = "Merging works only on", "Teach one model the other's rows."
+    state, theirs = _ssfn_state(model, *refusal), [_ssfn_state(other, *refusal) for other in others]
+    start = None if base is None else _ssfn_state(base, *refusal)
+    shared, inherited = ([task["digest"] for task in start.tasks], start.ssfn["digests"]) if start else ([], {})
+    tasks, changed = state.tasks[: len(shared)], dict[str, str]()
+    for own in (state, *theirs):
+        if [task["digest"] for task in own.tasks[: len(shared)]] != shared or inherited.keys() - own.ssfn[
+            "digests"
+        ].keys():
+            raise IncrementalError("One of the models did not continue from the base. Name their common checkpoint.")
+        changes = own.ssfn["digests"].items() - inherited.items()
+        if changes & changed.items():
+            raise IncrementalError(
+                "Two of the models have learned or removed the same rows, which would count twice. Name the latest "
+                "checkpoint that they share as the base."
+            )
+        changed.update(changes)
+        tasks += own.tasks[len(shared) :]
+    learner, common = open_learner(model, state), open_learner(base, start) if start else None
+    for other, own in zip(others, theirs, strict=True):
+        learner.merge(open_learner(other, own), common)
+    attach(model, solved(learner, replace(state, tasks=tasks), digests=inherited | changed))
+
+
+def _ssfn_state(model: Any, problem: str, advice: str) -> State:
+    state = find_state(model)
+    if state is None or state.method != "ssfn":
+        name = model.config.name_or_path or "this model"
+        raise IncrementalError(f"{problem} trained SSFN heads, and {name} has none. {advice}")
+    return state

@@ -1,0 +1,59 @@
+"""Any number of labels a row."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hf_incremental.errors import DataError
+from hf_incremental.rows import DatasetRows
+from hf_incremental.rows.labels import namer, require_labels
+from hf_incremental.tasks.base import TaskType
+
+
+def is_indicator(rows: Sequence[Any]) -> bool:
+    """Whether rows are vectors of 0 and 1. A list of ids has no floats, and no id twice."""
+    values = [value for row in rows for value in row]
+    alike = len({len(row) for row in rows}) == 1 and all(value in (0, 1) for value in values)
+    return alike and (any(isinstance(value, float) for value in values) or any(len(set(r)) < len(r) for r in rows))
+
+
+class MultiLabel(TaskType):
+    flag = "multi-label"
+    problem_type = "multi_label_classification"
+    file_target = "multi_label"
+
+    def targets(self, rows: DatasetRows, names: Sequence[str]) -> list[Any]:
+        lists = [label if isinstance(label, list) else [label] for label in require_labels(rows)]
+        if is_indicator(lists):
+            lists = [[index for index, value in enumerate(row) if value] for row in lists]
+        name = namer(names)
+        for position, row in enumerate(lists):
+            if not all(isinstance(label, str) or (isinstance(label, int) and label >= 0) for label in row):
+                raise DataError(f"Row {position} has the labels {row}. Expected names, ids, or a vector of 0 and 1.")
+        return [sorted({label if isinstance(label, str) else name(label) for label in row}) for row in lists]
+
+    def tensor(self, targets: Sequence[Any], names: Sequence[str]) -> Tensor:
+        return torch.tensor([[float(name in target) for name in names] for target in map(set, targets)])
+
+    def answers(self, logits: Tensor, names: Sequence[str], threshold: float | None = None) -> tuple[list[Any], Any]:
+        """The labels whose probability reaches `threshold`, or one half, the likeliest first."""
+        scores, ids = logits.sigmoid().sort(1, descending=True)
+        counts = (scores >= (0.5 if threshold is None else threshold)).sum(1).tolist()
+        return (
+            [[names[id] for id in row[:count].tolist()] for row, count in zip(ids, counts, strict=True)],
+            [row[:count].tolist() for row, count in zip(scores, counts, strict=True)],
+        )
+
+    def measure(
+        self, answers: Sequence[Any], targets: Sequence[Any], old: Sequence[str] | None = None
+    ) -> dict[str, Any]:
+        """Accuracy counts rows whose labels are all right. F1 is over all pairs of a row and a label."""
+        pairs = [(set(answer), set(target)) for answer, target in zip(answers, targets, strict=True)]
+        shared, total = sum(len(a & t) for a, t in pairs), sum(len(a) + len(t) for a, t in pairs)
+        exact = sum(answer == target for answer, target in pairs)
+        return {"accuracy": exact / len(pairs), "f1": 2 * shared / total if total else 1.0, "rows": len(pairs)}
+
+    def labels_of(self, target: Any) -> list[str]:
+        return list(target)

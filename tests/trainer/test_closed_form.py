@@ -1,0 +1,132 @@
+"""The SSFN head through `IncrementalTrainer`."""
+
+import copy
+
+import pytest
+import torch
+from datasets import Dataset, concatenate_datasets
+from transformers import AutoModel
+
+from hf_incremental import DataError, IncrementalError, attach_ssfn_head, forget_rows, merge_models
+from tests import tiny
+from tests.tiny import FIRST, SECOND, THIRD
+
+TEST = tiny.rows(FIRST + SECOND + THIRD, per_topic=5, seed=9)
+
+
+@pytest.fixture
+def teach(make_trainer):
+    def run(*tasks, start=None, config=None):
+        torch.manual_seed(0)
+        model = copy.deepcopy(start) or attach_ssfn_head(AutoModel.from_config(tiny.config()), width=64)
+        for rows in tasks:
+            make_trainer(model, rows, config).train()
+        return model
+
+    return run
+
+
+def assert_same_model(first, second):
+    assert first.config.label2id.keys() == second.config.label2id.keys()
+    columns = [second.config.label2id[label] for label in first.config.label2id]
+    torch.testing.assert_close(
+        tiny.logits(first, TEST).softmax(1), tiny.logits(second, TEST)[:, columns].softmax(1), atol=1e-3, rtol=0
+    )
+
+
+def test_tasks_across_a_save_give_the_model_of_all_rows(teach, make_trainer, tmp_path):
+    trainer = make_trainer(teach(tiny.rows(SECOND)), None)
+    trainer.save_model(tmp_path / "one")
+    model = teach(tiny.tokenized(tiny.rows(FIRST)), start=tiny.load(tmp_path / "one"))
+    assert list(model.config.id2label.values()) == SECOND + FIRST
+    assert sorted(path.name for path in (tmp_path / "one" / "incremental").iterdir()) == [
+        "manifest.json",
+        "statistics.safetensors",
+    ]
+    assert_same_model(model, teach(concatenate_datasets([tiny.rows(FIRST), tiny.rows(SECOND)]).shuffle(seed=0)))
+    assert tiny.accuracy(model, FIRST + SECOND) > 0.95
+
+
+def test_the_same_rows_twice_are_refused_in_any_order_and_form(teach, make_trainer):
+    model = teach(tiny.rows(FIRST), tiny.rows(SECOND))
+    before, again = tiny.weights(model), tiny.tokenized(tiny.rows(FIRST).shuffle(seed=1))
+    with pytest.raises(DataError, match="already learned"):
+        make_trainer(model, again).train()
+    assert tiny.same_weights(before, tiny.weights(model))
+    make_trainer(model, again, {"allow_repeat": True}).train()
+    assert not tiny.same_weights(before, tiny.weights(model))
+
+
+def test_integer_labels_keep_their_ids_in_any_order(teach):
+    def numbered(topics):
+        rows = tiny.rows(topics)
+        return Dataset.from_dict(
+            {"text": rows["text"][:], "label": [(FIRST + SECOND).index(name) for name in rows["label"]]}
+        )
+
+    model = teach(numbered(SECOND), numbered(FIRST))
+    rows = numbered(FIRST + SECOND)
+    assert (tiny.logits(model, rows).argmax(1) == torch.tensor(rows["label"][:])).float().mean() > 0.95
+
+
+@pytest.mark.parametrize("form", ["names", "ids", "vector"])
+def test_multi_label_rows(teach, make_trainer, form):
+    lists = [[0], [1], [0, 1], [2], [1, 2]] * 12
+    words = [
+        [tiny.WORDS[FIRST[i]][(row + shift) % 4] for i in ids for shift in (0, 1)] for row, ids in enumerate(lists)
+    ]
+    vectors = [[float(index in ids) for index in range(3)] for ids in lists]
+    labels = {"names": [[FIRST[index] for index in ids] for ids in lists], "ids": lists, "vector": vectors}[form]
+    rows = Dataset.from_dict({"text": [" ".join(row) for row in words], "label": labels})
+    output = make_trainer(teach(rows), None).predict(rows)
+    assert output.label_ids.tolist() == vectors
+    assert ((output.predictions > 0) == output.label_ids).all()
+
+
+def test_regression_rows(teach, make_trainer):
+    def scored(seed):
+        rows = tiny.rows(FIRST, seed=seed)
+        return Dataset.from_dict(
+            {"text": rows["text"][:], "label": [10.0 * FIRST.index(name) for name in rows["label"]]}
+        )
+
+    assert (
+        make_trainer(teach(scored(0)), None).evaluate(scored(1))["eval_loss"]
+        < 0.2 * torch.tensor(scored(1)["label"][:]).var()
+    )
+
+
+def test_the_papers_update_grows_between_tasks(teach, make_trainer, tmp_path):
+    make_trainer(teach(tiny.rows(FIRST), config={"ssfn_update": "lwf", "ssfn_layers": 1}), None).save_model(tmp_path)
+    model = teach(tiny.rows(SECOND), start=tiny.load(tmp_path), config={"ssfn_layers": 3})
+    assert (model.settings.update, model.settings.num_layers) == ("lwf", 3)
+    assert tiny.accuracy(model, SECOND) > 0.9
+
+
+def test_merging_counts_the_base_once(teach):
+    base = teach(tiny.rows(FIRST))
+    left, right = teach(tiny.rows(SECOND), start=base), teach(tiny.rows([*THIRD, "boat"]), start=base)
+    with pytest.raises(IncrementalError, match="count twice"):
+        merge_models(left, [right])
+    with pytest.raises(IncrementalError, match="did not continue"):
+        merge_models(left, [right], base=teach(tiny.rows(SECOND)))
+    merge_models(left, [right], base)
+    assert_same_model(left, teach(tiny.rows(SECOND), tiny.rows([*THIRD, "boat"]), start=base))
+    with pytest.raises(DataError, match="already learned"):
+        teach(tiny.rows([*THIRD, "boat"]), start=left)
+
+
+def test_forgotten_rows_leave_the_model_that_never_had_them(teach):
+    rows = concatenate_datasets([tiny.rows(FIRST), tiny.rows(SECOND)])
+    gone, kept = rows.select(range(80, 120)), rows.select([*range(80), *range(120, 150)])
+    model = teach(rows)
+    forget_rows(model, gone, tiny.tokenizer())
+    assert_same_model(model, teach(kept))
+    with pytest.raises(IncrementalError):
+        forget_rows(model, gone, tiny.tokenizer())
+    assert_same_model(teach(gone, start=model), teach(rows))
+
+
+def test_settings_of_the_other_method_are_pointed_out(teach, caplog):
+    teach(tiny.rows(FIRST), config={"replay": "none", "replay_per_label": 5})
+    assert "have no effect: replay_per_label." in caplog.text
