@@ -33,6 +33,7 @@ from hf_incremental.rows.labels import labels_after, model_labels
 from hf_incremental.trainer.setting import Setting
 
 IMPORTANCE_ROWS = 256
+MIN_OLD_SHARE = 0.1
 # A head that already fits the rows would leave the encoder no gradient to learn from.
 TRAINING_TEMPERATURE = 2.0
 
@@ -59,6 +60,9 @@ class FinetuneTask:
         self._before = self._features(self.rows, "Reading")
         provisional = self._with_task(self._statistics, self._before)
         self.distillation = self._distillation(provisional)
+        # What there is to keep, against what there is to learn. A first task keeps a little of the pretrained encoder.
+        old_share = max(MIN_OLD_SHARE, 1 - len(new) / float(provisional.counts.sum()))
+        self.distill_weight = config.distill_weight * (old_share if config.distill == "features" else 1)
         if config.realign_head:
             self._realign(provisional, TRAINING_TEMPERATURE)
         self.shutoff = self._shutoff()

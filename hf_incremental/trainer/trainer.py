@@ -198,7 +198,7 @@ class IncrementalTrainer(Trainer):
         if self._task.distillation:
             with torch.autocast(loss.device.type, enabled=False):
                 penalty = self._task.distillation(positions, row_features(self.model, seen[0], inputs))
-            loss = loss + self.incremental.distill_weight * share * penalty
+            loss = loss + self._task.distill_weight * share * penalty
         self._finite.watch(loss.detach())
         return loss
 
