@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from wrapt import register_post_import_hook
+
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
@@ -47,3 +49,7 @@ def __getattr__(name: str) -> Any:
     if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
+
+
+# The `Auto*` classes and `pipeline()` learn of SSFN models as soon as Transformers is imported, before or after this.
+register_post_import_hook(lambda _: import_module(f"{__name__}.ssfn.model"), "transformers")

@@ -1,6 +1,8 @@
 import csv
 import io
 import json
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -133,3 +135,10 @@ def test_a_method_never_drops_a_checkpoints_labels(command, learn, write, encode
     ]:
         done = command("learn", "--model", model, "--train", train, "--output", tmp_path / "out", "--method", method)
         assert (done.status, message in done.err) == (2, True)
+
+
+@pytest.mark.parametrize("imports", ["hf_incremental, transformers", "transformers, hf_incremental"])
+def test_importing_the_package_is_enough_for_pipeline(learn, write, encoder, imports):
+    model = learn(encoder, write("1.csv", tiny.rows(FIRST)), "model")
+    script = f"import {imports}; print(transformers.pipeline('text-classification', {str(model)!r})('boata boatb'))"
+    assert "'boat'" in subprocess.check_output([sys.executable, "-c", script], text=True, stdin=subprocess.DEVNULL)
