@@ -51,7 +51,8 @@ class IncrementalConfig:
         "border_control",
         "random",
         "none",
-        help="Which rows are stored and trained on again in later tasks. 'none' also discards rows already stored.",
+        help="Which rows are stored and trained on again in later tasks. 'none' also discards rows already stored, and "
+        "holds for later tasks until one sets `replay_per_label` or a method.",
     )
     replay_per_label: int | None = _option(
         None, f"Rows stored for each label, at most. By default as in the checkpoint, or {DEFAULT_REPLAY_PER_LABEL}."
@@ -111,9 +112,10 @@ class IncrementalConfig:
         return {theirs: value for name, theirs in _SSFN_SETTINGS.items() if (value := getattr(self, name)) is not None}
 
     def unused(self, ssfn: bool) -> list[str]:
-        """Fields that were set, but belong to the other method. An SSFN head does nothing that "none" turns off."""
+        """Fields that were set, but have no effect. An SSFN head does nothing that "none" turns off."""
         changed = [f.name for f in fields(self) if getattr(self, f.name) not in (f.default, "none")]
-        return [name for name in changed if (name in (*_SSFN_SETTINGS, "allow_repeat")) != ssfn]
+        idle = () if self.protect == "shutoff" else ("shutoff_mode", "shutoff_share", "alpha")
+        return [name for name in changed if name in idle or (name in (*_SSFN_SETTINGS, "allow_repeat")) != ssfn]
 
     @property
     def hard_shutoff(self) -> bool:

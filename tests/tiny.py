@@ -16,6 +16,11 @@ SIZES = {
     "gpt2": {"n_embd": 48, "n_layer": 1, "n_head": 2, "bos_token_id": 2, "eos_token_id": 3},
     "albert": {"embedding_size": 16, "num_hidden_layers": 2},
     "deberta-v2": {"relative_attention": True, "pos_att_type": ["p2c", "c2p"], "pooler_hidden_size": 48},
+    "bart": {
+        **dict.fromkeys(["encoder_layers", "decoder_layers"], 1),
+        **dict.fromkeys(["encoder_ffn_dim", "decoder_ffn_dim"], 64),
+        **{"decoder_attention_heads": 2, "eos_token_id": 3, "init_std": 0.1},
+    },
     "llama": {"num_key_value_heads": 2},
 }
 

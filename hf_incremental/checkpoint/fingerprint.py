@@ -8,10 +8,10 @@ import numpy as np
 from torch import Tensor
 
 
-def _digest(values: Tensor) -> str:
+def _entry(values: Tensor) -> str:
     # No cast changes a sign, while any training flips those of some weights near zero.
     signs = np.packbits(values.signbit().cpu().numpy())
-    return hashlib.sha256(str(tuple(values.shape)).encode() + signs.tobytes()).hexdigest()[:12]
+    return f"{len(values)}:{hashlib.sha256(str(tuple(values.shape)).encode() + signs.tobytes()).hexdigest()[:12]}"
 
 
 def _tensors(model: Any) -> Iterator[Tensor]:
@@ -19,13 +19,14 @@ def _tensors(model: Any) -> Iterator[Tensor]:
 
 
 def fingerprint(model: Any) -> list[str]:
-    """A digest of each tensor. Names are left out, since wrappers and Transformers releases change them."""
-    return sorted({_digest(values) for values in _tensors(model)})
+    """Each tensor's length and digest. Names are left out, since wrappers and Transformers releases change them."""
+    return sorted({_entry(values) for values in _tensors(model)})
 
 
-def matches(model: Any, stored: list[str], labels: int) -> bool:
-    """Whether the model still holds every tensor that it had with `labels` labels. It may have gained adapters, and
-    outputs for more labels."""
-    present = set(fingerprint(model))
-    present.update(_digest(values[:labels]) for values in _tensors(model) if len(values) == model.config.num_labels)
-    return present.issuperset(stored)
+def matches(model: Any, stored: list[str]) -> bool:
+    """Whether the model still holds every tensor that it had. It may have gained adapters, labels and tokens."""
+    known = set(stored)
+    present = {_entry(values): values for values in _tensors(model)}
+    changed = [values for entry, values in present.items() if entry not in known]
+    lengths = {entry: int(entry.partition(":")[0]) for entry in known - present.keys()}
+    return all(any(_entry(values[:length]) == entry for values in changed) for entry, length in lengths.items())

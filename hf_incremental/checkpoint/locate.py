@@ -11,7 +11,7 @@ from transformers.utils.hub import cached_file, resolve_revision
 from hf_incremental.checkpoint.publish import CONFIG, current_version, read_config
 from hf_incremental.checkpoint.state import FOLDER, MANIFEST, State
 from hf_incremental.errors import CheckpointError
-from hf_incremental.heads.linear import head_is_trained
+from hf_incremental.heads.linear import trained_outputs
 from hf_incremental.rows.labels import model_labels
 
 MARK = "incremental_state_id"
@@ -34,7 +34,7 @@ def learned_labels(model: Any, state: State | None) -> list[str]:
     """The outputs that have been trained."""
     if state and state.method == "finetune":
         return [label for label, count in zip(state.labels, state.statistics["counts"], strict=True) if count]
-    return model_labels(model) if model.config.model_type == "ssfn" or head_is_trained(model) else []
+    return model_labels(model) if model.config.model_type == "ssfn" else trained_outputs(model)
 
 
 def find_state(model: Any, source: str | os.PathLike[str] | None = None) -> State | None:
@@ -45,7 +45,7 @@ def find_state(model: Any, source: str | os.PathLike[str] | None = None) -> Stat
     if source == "none":
         return None
     mark = getattr(model.config, MARK, None)
-    if source is None and mark == UNFINISHED:
+    if source is None and str(mark).startswith(UNFINISHED):
         raise CheckpointError(
             "These weights are from the middle of a task, so they have no incremental state. Load the model that the "
             "task started from and pass `resume_from_checkpoint`, or set `incremental_state` to 'none'."
@@ -55,7 +55,7 @@ def find_state(model: Any, source: str | os.PathLike[str] | None = None) -> Stat
             state.check(model, "in memory")
         return state
     name = os.fspath(source) if source is not None else model.config.name_or_path
-    if source is None and mark is None and not (name and _state_folder(Path(name)).exists()):
+    if source is None and mark is None and not (name and any(_state_folder(Path(name)).glob("*"))):
         return None
     place, fetch = _local(Path(name)) if Path(name).exists() else _on_hub(name, mark)
     state = State.read(_reporting(fetch, place), place)

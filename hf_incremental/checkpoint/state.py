@@ -47,7 +47,7 @@ class State:
         return _checksum(json.dumps([self.fingerprint, self.labels, len(self.tasks)]).encode())[:16]
 
     def check(self, model: Any, source: str) -> None:
-        if not matches(model, self.fingerprint, len(self.labels)):
+        if not matches(model, self.fingerprint):
             raise CheckpointError(
                 f"The incremental state {source} belongs to other weights than this model's. Load the model and the "
                 "state from one checkpoint, without `num_labels` or `ignore_mismatched_sizes`. To go on without the "

@@ -32,6 +32,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
                 metavar="DIR",
                 help="Where the checkpoint goes. It may be the model's folder.",
             )
+            one.add_argument("--overwrite", action="store_true", help="Replace a model in DIR that knows more.")
         if reads:
             _add_fields(one.add_argument_group("reading data"), ReadOptions)
         return one

@@ -1,12 +1,10 @@
 """`hf-incremental forget`."""
 
 import argparse
-from pathlib import Path
 from typing import TextIO
 
-from hf_incremental.checkpoint.save import save_checkpoint
 from hf_incremental.cli.arguments import filled
-from hf_incremental.cli.destination import check_output
+from hf_incremental.cli.destination import Destination
 from hf_incremental.cli.models import ModelSource
 from hf_incremental.cli.summary import tell
 from hf_incremental.edit.labels import retire_label
@@ -18,8 +16,7 @@ from hf_incremental.tasks import task_type
 
 
 def run(arguments: argparse.Namespace, results: TextIO) -> None:
-    output, source = Path(arguments.output), ModelSource(arguments.model)
-    check_output(output, arguments.model)
+    output, source = Destination(arguments), ModelSource(arguments.model)
     model, processor = source.load_trained()
     if arguments.data:
         options, target = filled(ReadOptions, arguments), task_type(model).file_target
@@ -36,5 +33,5 @@ def run(arguments: argparse.Namespace, results: TextIO) -> None:
             else "Stored rows are deleted; what the rows taught the encoder stays in its weights."
         )
         report = f"Retired {quoted(arguments.label)}. {remains}"
-    save_checkpoint(model, processor, output)
-    print(f"{report}\nSaved to {output}, with {model.config.num_labels:,} labels.", file=results)
+    output.save(model, processor)
+    print(f"{report}\nSaved to {output.path}, with {model.config.num_labels:,} labels.", file=results)

@@ -2,6 +2,8 @@
 
 import argparse
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from numbers import Integral, Real
 from pathlib import Path
@@ -12,13 +14,13 @@ from transformers import HfArgumentParser, PrinterCallback, ProgressCallback, Tr
 
 from hf_incremental.checkpoint.locate import MARK, attach, attached, find_state, learned_labels
 from hf_incremental.cli.arguments import filled
-from hf_incremental.cli.destination import check_output
+from hf_incremental.cli.destination import Destination
 from hf_incremental.cli.models import ModelSource, bfloat16_is_native
 from hf_incremental.cli.summary import summary, tell
 from hf_incremental.config import IncrementalConfig, check_range
 from hf_incremental.errors import IncrementalError
 from hf_incremental.files import ReadOptions, read_examples
-from hf_incremental.rows.labels import model_labels
+from hf_incremental.rows.labels import model_labels, placeholder
 from hf_incremental.tasks import TASK_TYPES, TaskType, task_type
 from hf_incremental.trainer.trainer import IncrementalTrainer
 
@@ -44,8 +46,8 @@ class _Bar(ProgressCallback):
 
 def run(arguments: argparse.Namespace, results: TextIO) -> None:
     config, options = filled(IncrementalConfig, arguments), filled(ReadOptions, arguments)
-    output = Path(arguments.output)
-    check_output(output, arguments.model)
+    destination = Destination(arguments)
+    output = destination.path
     with tempfile.TemporaryDirectory() as scratch:
         args = _training_arguments(arguments.training_flags, output, scratch)
         set_seed(args.seed)
@@ -56,25 +58,32 @@ def run(arguments: argparse.Namespace, results: TextIO) -> None:
         read = partial(read_examples, options=options, target=kind.file_target)
         training, evaluation = read(arguments.train, known_labels=known), None
         tell(training.notes)
+        new = {label for target in training.rows["label"][:] for label in kind.labels_of(target)}.difference(known)
+        labels, state = [*known, *sorted(new)], attached(model)
+        destination.check_replacement(labels or [placeholder(0)], 1 + len(state.tasks if state else ()))
         if arguments.eval:
-            new = {label for target in training.rows["label"][:] for label in kind.labels_of(target)}.difference(known)
-            evaluation = read(arguments.eval, known_labels=[*known, *sorted(new)], default_split="test", training=False)
+            evaluation = read(arguments.eval, known_labels=labels, default_split="test", training=False)
             tell(evaluation.notes)
         elif args.eval_strategy != "no":
             raise IncrementalError("--eval-strategy needs rows to evaluate on. Name them with --eval.")
-        trainer = IncrementalTrainer(
-            model=model,
-            args=args,
-            train_dataset=training.rows,
-            eval_dataset=evaluation and evaluation.rows,
-            processing_class=processor,
-            incremental=config,
-        )
+        with _blamed_on_flags():
+            trainer = IncrementalTrainer(
+                model=model,
+                args=args,
+                train_dataset=training.rows,
+                eval_dataset=evaluation and evaluation.rows,
+                processing_class=processor,
+                compute_metrics=_accuracy,
+                incremental=config,
+            )
+            # These would otherwise fail only once the rows have been read by the model.
+            trainer.create_optimizer_and_scheduler(1)
+            trainer.optimizer = trainer.lr_scheduler = None
         trainer.remove_callback(PrinterCallback)
         if trainer.pop_callback(ProgressCallback):
             trainer.add_callback(_Bar)
         trainer.train(args.resume_from_checkpoint)
-        trainer.save_model(output)
+        destination.save(model, processor)
     print(summary(trainer.history, output), file=results)
 
 
@@ -115,8 +124,10 @@ def _training_arguments(flags: list[str], output: Path, scratch: str) -> Trainin
     values = vars(parser.parse_args(flags))
     for name in ("per_device_train_batch_size", "per_device_eval_batch_size", "gradient_accumulation_steps"):
         check_range(name, values[name], Integral, 1)
-    for name in ("learning_rate", "num_train_epochs", "seed"):
+    for name in ("learning_rate", "num_train_epochs", "dataloader_num_workers"):
         check_range(name, values[name], Real, 0)
+    for name in ("seed", "data_seed"):
+        check_range(name, values[name] or 0, Integral, 0, 2**31)
     if (resumed := values["resume_from_checkpoint"]) and not (Path(resumed) / "trainer_state.json").is_file():
         raise IncrementalError(
             f"{resumed} cannot be resumed from. Name a checkpoint-N folder that --save-strategy wrote."
@@ -125,7 +136,22 @@ def _training_arguments(flags: list[str], output: Path, scratch: str) -> Trainin
         values["bf16"] = not values["fp16"] and bfloat16_is_native()
     # `Trainer` creates its folder at once, and a task that fails should leave nothing behind.
     values["output_dir"] = values["output_dir"] or (scratch if values["save_strategy"] == "no" else str(output))
-    try:
+    if (metric := values["metric_for_best_model"]) and metric.removeprefix("eval_") not in ("loss", "accuracy"):
+        raise IncrementalError(f"--metric-for-best-model must be loss or accuracy; got {metric!r}.")
+    with _blamed_on_flags():
         return TrainingArguments(**values)
-    except ValueError as error:
-        raise IncrementalError(str(error)) from None
+
+
+@contextmanager
+def _blamed_on_flags() -> Iterator[None]:
+    """Transformers refuses a setting, or misses a package that it needs, with many kinds of exception."""
+    try:
+        yield
+    except IncrementalError:
+        raise
+    except Exception as error:
+        raise IncrementalError(f"The training flags cannot be used: {error}") from None
+
+
+def _accuracy(output: Any) -> dict[str, float]:
+    return {"accuracy": float((output.predictions.argmax(1) == output.label_ids).mean())}

@@ -1,11 +1,9 @@
 """`hf-incremental merge`."""
 
 import argparse
-from pathlib import Path
 from typing import TextIO
 
-from hf_incremental.checkpoint.save import save_checkpoint
-from hf_incremental.cli.destination import check_output
+from hf_incremental.cli.destination import Destination
 from hf_incremental.cli.models import ModelSource
 from hf_incremental.edit.sums import merge_models
 from hf_incremental.errors import IncrementalError
@@ -14,14 +12,14 @@ from hf_incremental.errors import IncrementalError
 def run(arguments: argparse.Namespace, results: TextIO) -> None:
     if len(arguments.model) < 2:
         raise IncrementalError("Merging takes at least two models. Name them all after --model.")
-    output = Path(arguments.output)
-    check_output(output, arguments.model[0])
+    output = Destination(arguments)
     (model, processor), *others = (ModelSource(name).load_trained() for name in arguments.model)
     base = ModelSource(arguments.base) if arguments.base else None
     # A bare encoder has learned no rows, so there is nothing to subtract.
     shared = base.load_trained()[0] if base and (base.is_ssfn or base.is_classifier) else None
     merge_models(model, [other for other, _ in others], shared)
-    save_checkpoint(model, processor, output)
+    output.save(model, processor)
     print(
-        f"Merged {len(others) + 1} models into one with {model.config.num_labels:,} labels, in {output}", file=results
+        f"Merged {len(others) + 1} models into one with {model.config.num_labels:,} labels, in {output.path}",
+        file=results,
     )

@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 import transformers
-from safetensors import SafetensorError
 from transformers import AutoConfig, AutoModel, AutoModelForSequenceClassification
 
 from hf_incremental.checkpoint.publish import CONFIG, current_version
 from hf_incremental.errors import CheckpointError, IncrementalError
+from hf_incremental.files.table import quoted
 from hf_incremental.heads.linear import head_is_trained
 from hf_incremental.ssfn.model import SSFNConfig, attach_ssfn_head
 
@@ -44,7 +44,12 @@ class ModelSource:
                 "audio, run `hf-incremental learn --method ssfn`."
             )
         # Small updates round away in half-precision weights.
-        model = self._load(AutoModel if self.is_ssfn else AutoModelForSequenceClassification, dtype=torch.float32)
+        kind = AutoModel if self.is_ssfn else AutoModelForSequenceClassification
+        model, report = self._load(kind, dtype=torch.float32, output_loading_info=True)
+        if report["missing_keys"] and (self.is_ssfn or self.is_classifier):
+            raise CheckpointError(
+                f"The weights of {self.name} lack {quoted(sorted(report['missing_keys']), 3)}. Copy them again."
+            )
         return model, self._processor(model)
 
     def load_with_new_ssfn_head(self) -> tuple[Any, Any]:
@@ -78,7 +83,7 @@ class ModelSource:
     def _load(self, kind: Any, **options: Any) -> Any:
         try:
             return kind.from_pretrained(self._place, revision=self._revision, trust_remote_code=False, **options)
-        except (OSError, ValueError, RuntimeError, KeyError, SafetensorError) as error:
+        except Exception as error:  # A damaged file surfaces as whatever its parser happens to raise.
             raise CheckpointError(f"The model {self.name} cannot be loaded: {error}") from None
 
 

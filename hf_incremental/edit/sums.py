@@ -1,8 +1,8 @@
 """Add and subtract the summed statistics of SSFN heads."""
 
+import logging
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import torch
@@ -11,7 +11,10 @@ from hf_incremental.checkpoint.locate import attach, find_state
 from hf_incremental.checkpoint.state import State
 from hf_incremental.errors import IncrementalError
 from hf_incremental.rows import DatasetRows
-from hf_incremental.trainer.closed_form import REMOVED, feed, open_learner, solved
+from hf_incremental.rows.labels import model_labels
+from hf_incremental.tasks import task_type
+from hf_incremental.trainer.closed_form import feed, open_learner, solved
+from hf_incremental.trainer.row_sets import REMOVED, RowSet
 
 
 def forget_rows(
@@ -23,15 +26,21 @@ def forget_rows(
 ) -> None:
     """Make an SSFN model the one that it would be without these rows. They must be as they were learned."""
     state = _ssfn_state(model, "Rows can be removed only from", "A fine-tuned model can retire a whole label.")
-    learner, bfloat16 = open_learner(model, state), state.ssfn["bfloat16"]
-    # In the precision that they were learned in, so that the same numbers leave the sums as entered them.
-    autocast = partial(torch.autocast, model.device.type, torch.bfloat16, enabled=bfloat16)
-    digest = feed(
-        model, DatasetRows(dataset, model, processing_class, data_collator), learner.remove, autocast, progress
-    )
-    if state.ssfn["digests"].get(digest) == REMOVED:
+    rows, learner = DatasetRows(dataset, model, processing_class, data_collator), open_learner(model, state)
+    targets = task_type(model).targets(rows, model_labels(model))
+    these, digests = RowSet(rows, targets), state.ssfn["digests"]
+    if digests.get(these.digest) == REMOVED:
         raise IncrementalError("These rows were already removed, and would be subtracted twice. Nothing was changed.")
-    attach(model, solved(learner, state, digests=state.ssfn["digests"] | {digest: REMOVED}))
+    # In the precision of the task that they most likely came in, so that the same numbers leave the sums as entered.
+    origin = max(reversed(state.tasks), key=these.share_of)
+    with torch.autocast(model.device.type, torch.bfloat16, enabled=origin["bfloat16"]):
+        feed(model, rows, targets, learner.remove, progress)
+    attach(model, solved(learner, state, digests | {these.digest: REMOVED}))
+    if these.digest not in digests:
+        logging.getLogger(__name__).warning(
+            "These rows are not one whole task, and the head stores no rows to check them against. The result is "
+            "right only if each was learned with this label, and has not been removed before."
+        )
 
 
 def merge_models(model: Any, others: Sequence[Any], base: Any = None) -> None:
@@ -55,12 +64,18 @@ def merge_models(model: Any, others: Sequence[Any], base: Any = None) -> None:
                 "Two of the models have learned or removed the same rows, which would count twice. Name the latest "
                 "checkpoint that they share as the base."
             )
+        missing = set(start.labels if start else ()) - set(own.ssfn["learner"]["labels"])
+        if missing and REMOVED not in dict(changes).values():
+            raise IncrementalError(
+                f"One of the models has renamed the base's label {min(missing)!r}. Merge under the old name, and "
+                "rename afterwards."
+            )
         changed.update(changes)
         tasks += own.tasks[len(shared) :]
     learner, common = open_learner(model, state), open_learner(base, start) if start else None
     for other, own in zip(others, theirs, strict=True):
         learner.merge(open_learner(other, own), common)
-    attach(model, solved(learner, replace(state, tasks=tasks), digests=inherited | changed))
+    attach(model, solved(learner, replace(state, tasks=tasks), inherited | changed))
 
 
 def _ssfn_state(model: Any, problem: str, advice: str) -> State:

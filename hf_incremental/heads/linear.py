@@ -11,6 +11,8 @@ from hf_incremental.errors import IncrementalError
 from hf_incremental.rows import Batch, Rows, sweep
 from hf_incremental.rows.labels import model_labels
 
+_UNTRAINED = "_incremental_untrained"
+
 
 def find_head(model: Any) -> nn.Linear:
     """The last linear layer, which has one output for each label."""
@@ -46,6 +48,20 @@ def head_is_trained(model: Any) -> bool:
     return model.config.problem_type is not None or type(model).__name__ in (model.config.architectures or ())
 
 
+def note_untrained(model: Any, labels: Sequence[str]) -> None:
+    """Remember that these outputs have not been trained, for as long as their weights stay as they are."""
+    rows = dict(zip(model_labels(model), head_values(model)[0], strict=True))
+    setattr(model, _UNTRAINED, getattr(model, _UNTRAINED, {}) | {label: rows[label] for label in labels})
+
+
+def trained_outputs(model: Any) -> list[str]:
+    """The labels that a classifier without incremental state can tell."""
+    if not head_is_trained(model):
+        return []
+    noted, rows = getattr(model, _UNTRAINED, {}), zip(model_labels(model), head_values(model)[0], strict=True)
+    return [label for label, row in rows if label not in noted or not torch.equal(row, noted[label])]
+
+
 def set_head(model: Any, labels: Sequence[str], weight: Tensor, bias: Tensor | None) -> None:
     """Replace the head's values and names. Its parameters stay the same objects, so an optimizer keeps them."""
     head = find_head(model)
@@ -76,6 +92,7 @@ def add_labels(model: Any, labels: Sequence[str]) -> list[str]:
     if added:
         new_weight, new_bias = untrained_outputs(weight, bias, len(added))
         set_head(model, known + added, torch.cat([weight, new_weight]), torch.cat([bias, new_bias]))
+        note_untrained(model, added)
     return added
 
 
@@ -85,7 +102,7 @@ def untrained_outputs(weight: Tensor, bias: Tensor, count: int) -> tuple[Tensor,
     Each is a weighted mean of the given outputs, a little lowered. The weights are random, because equal outputs
     would give the encoder no gradient that tells their labels apart.
     """
-    shares = (2 * torch.randn(count, len(weight), generator=torch.Generator().manual_seed(len(weight)))).softmax(1)
+    shares = (torch.randn(count, len(weight), generator=torch.Generator().manual_seed(len(weight)))).softmax(1)
     return shares @ weight, shares @ bias - 1
 
 
@@ -112,8 +129,6 @@ def row_features(model: Any, head_input: Tensor, batch: Batch) -> Tensor:
     """One vector a row. A decoder scores every position, and keeps its last token's."""
     if head_input.ndim == 2:
         return head_input.float()
-    if "input_ids" not in batch:
-        return head_input[:, -1].float()
     ids = batch["input_ids"]
     is_token = torch.ones_like(ids) if model.config.pad_token_id is None else ids != model.config.pad_token_id
     last = (is_token * torch.arange(ids.shape[1], device=ids.device)).argmax(1)

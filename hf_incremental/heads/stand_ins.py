@@ -1,92 +1,100 @@
-"""Inputs that stand in for the old rows of a classifier that was trained without this package."""
+"""Statistics for the labels of a classifier that was trained without this package, and whose rows are gone."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
+from tqdm.auto import tqdm
 
-from hf_incremental.rows import Batch, Rows, sweep
+from hf_incremental.heads.linear import head_inputs, row_features
+from hf_incremental.rows import Batch, Rows, evaluating
 from hf_incremental.rows.padding import split
 
-ROWS = 512
-ROWS_PER_LABEL = (6, 64)
+INPUTS = 400
+INPUTS_PER_LABEL = (6, 32)
+BATCH_ROWS = 64
 TOKENS = 10
-MAX_STEPS = 20
-CONFIDENCE = 0.9
-# Each step moves an input by this share of the inputs' standard deviation.
-STEP_SIZE = 0.25
+STEPS = 12
+# As a share of the inputs' standard deviation.
+STEP_SIZE = 1 / 6
+
+Forward = Callable[[Tensor], tuple[Tensor, Tensor]]
 
 
-@dataclass
-class StandIns:
-    """Rows of equal length under one input name, and the label that the model gives each."""
+def stand_in_features(
+    model: Any, rows: Rows, labels: Tensor, seed: int, progress: str | None = None
+) -> tuple[Tensor, Tensor]:
+    """Features and label ids that stand in for the old rows of `labels`.
 
-    key: str
-    inputs: Tensor
-    labels: Tensor
-
-    def __post_init__(self) -> None:
-        self.lengths = np.full(len(self), self.inputs.shape[1] if self.key == "inputs_embeds" else 0)
-
-    def __len__(self) -> int:
-        return len(self.inputs)
-
-    def batch(self, positions: Sequence[int]) -> Batch:
-        return {self.key: self.inputs[list(positions)]}
-
-
-def make_stand_ins(model: Any, rows: Rows, labels: Tensor, seed: int, progress: str | None = None) -> StandIns:
-    """Move random inputs by gradient descent until the model is sure that each is an example of one of `labels`.
-
-    They are not texts, but their features lie where the old rows' features did, which is all that the head needs.
-    Those that the model does not end up giving their label are left out.
+    Random inputs are moved by gradient descent toward each label. They never become texts, but their features pass
+    through the region where the old rows' features lay. Every step at which the model gives the label is kept: the
+    end points alone lie too close together.
     """
-    per_label = int(np.clip(ROWS // len(labels), *ROWS_PER_LABEL))
+    targets = labels.repeat_interleave(int(np.clip(INPUTS // len(labels), *INPUTS_PER_LABEL)))
     generator = torch.Generator().manual_seed(seed)
-    start = _starting_points(model, rows, labels.repeat_interleave(per_label), generator)
-    step = STEP_SIZE * float(start.inputs.std())
-    reached = torch.zeros(len(start), dtype=torch.bool)
-    for positions, batch in sweep(model, start, max_rows=64, progress=progress):
-        inputs, targets = batch[start.key], start.labels[positions].to(batch[start.key].device)
-        reached[positions] = _descend(model, start.key, inputs, targets, step).cpu()
-        start.inputs[positions] = inputs.to(start.inputs)
-    return StandIns(start.key, start.inputs[reached], start.labels[reached])
-
-
-def _starting_points(model: Any, rows: Rows, labels: Tensor, generator: torch.Generator) -> StandIns:
     example = split(rows.batch([0]))[0]
-    if "input_ids" not in example:
-        key = next(key for key, value in example.items() if value.is_floating_point())
-        positions = torch.randint(len(rows), (len(labels),), generator=generator).tolist()
-        return StandIns(key, rows.batch(positions)[key].float(), labels)
-    embeddings = model.get_input_embeddings()
-    ids = torch.randint(len(embeddings.weight), (len(labels), TOKENS), generator=generator)
-    # A real row's first and last tokens are the markers that the model pools at.
-    ids[:, 0], ids[:, -1] = example["input_ids"][0], example["input_ids"][-1]
-    return StandIns("inputs_embeds", embeddings(ids.to(embeddings.weight.device)).detach().float().cpu(), labels)
+    found = []
+    with evaluating(model):
+        for wanted in tqdm(targets.split(BATCH_ROWS), desc=progress, disable=not progress, leave=False):
+            if "input_ids" in example:
+                start, forward = _random_tokens(model, example["input_ids"], len(wanted), generator)
+            else:
+                key = next(key for key, value in example.items() if value.is_floating_point())
+                start = rows.batch(torch.randint(len(rows), (len(wanted),), generator=generator).tolist())[key]
+                forward = partial(_with_input, model, key)
+            found.append(_descend(forward, start.to(model.device), wanted.to(model.device)))
+    features, ids = zip(*found, strict=True)
+    return torch.cat(features).cpu(), torch.cat(ids).cpu()
 
 
 @torch.enable_grad()
-def _descend(model: Any, key: str, inputs: Tensor, targets: Tensor, step: float) -> Tensor:
-    """Change `inputs` in place, and return which of them the model now gives their target."""
-    free = slice(1, -1) if key == "inputs_embeds" else slice(None)
-    active = torch.arange(len(inputs), device=inputs.device)
-    velocity = torch.zeros_like(inputs)
-    reached = torch.zeros_like(targets, dtype=torch.bool)
-    for steps_left in reversed(range(MAX_STEPS)):
-        moving = inputs[active].requires_grad_()
-        logits = model(**{key: moving})["logits"].float()
-        losses = functional.cross_entropy(logits, targets[active], reduction="none")
-        reached[active] = logits.argmax(1) == targets[active]
-        unsure = (-losses).exp() < CONFIDENCE
-        if not steps_left or not unsure.any():
-            break
-        gradient = torch.autograd.grad(losses.sum(), moving)[0][unsure]
-        active = active[unsure]
-        velocity[active] = velocity[active] / 2 + gradient.sign()
-        inputs[active, free] -= step / 1.5 * velocity[active, free]
-    return reached
+def _descend(forward: Forward, inputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    step, velocity = STEP_SIZE * inputs.std(), torch.zeros_like(inputs)
+    path, given = [], []
+    for steps_left in reversed(range(STEPS)):
+        features, logits = forward(inputs.requires_grad_())
+        path.append(features.detach())
+        given.append(logits.argmax(1) == targets)
+        if steps_left:
+            gradient = torch.autograd.grad(functional.cross_entropy(logits, targets, reduction="sum"), inputs)[0]
+            velocity = velocity / 2 + gradient.sign()
+            inputs = inputs.detach() - step * velocity
+    kept = torch.stack(given)
+    # A label that the descent never reached keeps its nearest attempts, or it would be lost.
+    kept[-1] |= ~torch.isin(targets, targets[kept.any(0)])
+    return torch.stack(path)[kept], targets.expand_as(kept)[kept]
+
+
+def _run(model: Any, batch: Batch) -> tuple[Tensor, Tensor]:
+    with head_inputs(model) as seen:
+        logits = model(**batch)["logits"].float()
+    return row_features(model, seen[0], batch), logits
+
+
+def _with_input(model: Any, key: str, values: Tensor) -> tuple[Tensor, Tensor]:
+    return _run(model, {key: values.to(model.dtype)})
+
+
+def _random_tokens(model: Any, real: Tensor, count: int, generator: torch.Generator) -> tuple[Tensor, Forward]:
+    """Embeddings of random tokens, to go between a real row's first and last, which the model pools at."""
+    table = model.get_input_embeddings()
+    frame = torch.cat([real[:1], real[len(real) // 2].repeat(TOKENS - 2), real[-1:]]).repeat(count, 1)
+    tokens = torch.randint(len(table.weight), (count, TOKENS - 2), generator=generator)
+
+    def forward(embeddings: Tensor) -> tuple[Tensor, Tensor]:
+        def insert(_: nn.Module, inputs: Any, output: Tensor) -> Tensor:
+            return torch.cat([output[:, :1], embeddings.to(output), output[:, -1:]], 1)
+
+        # Not through `inputs_embeds`, which BART's classifier refuses.
+        with ExitStack() as hooks:
+            for module in model.modules():
+                if getattr(module, "weight", None) is table.weight:
+                    hooks.enter_context(module.register_forward_hook(insert))
+            return _run(model, {"input_ids": frame.to(model.device)})
+
+    return table(tokens.to(table.weight.device)).detach().float(), forward

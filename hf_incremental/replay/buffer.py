@@ -1,6 +1,7 @@
 """The stored rows."""
 
-from collections.abc import Callable, Sequence
+import logging
+from collections.abc import Sequence
 from typing import Any
 
 import datasets
@@ -8,14 +9,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from hf_incremental.files.table import quoted
 from hf_incremental.heads.linear import features_of, head_values
 from hf_incremental.replay.default_mix import CoreAndBorder
 from hf_incremental.replay.selection import Candidates, Selection
 from hf_incremental.rows import DatasetRows, JoinedRows, StoredRows
+from hf_incremental.rows.collation import Collator
 from hf_incremental.rows.labels import label_ids, model_labels, single_labels
 from hf_incremental.rows.padding import MASK, identity, split
-
-Collator = Callable[[list[Any]], Any]
 
 
 class ReplayBuffer:
@@ -50,11 +51,19 @@ class ReplayBuffer:
         gives way to the new one."""
         stored = StoredRows(self.rows, new.padding)
         identities = [identity(row) for row in stored.rows]
+        names = single_labels(new, model_labels(model))
         if identities and (repeated := set(identities).intersection(new.identities)):
+            now = dict(zip(new.identities, names, strict=True))
+            if moved := {
+                old for key, old in zip(identities, self.rows["label"], strict=True) if now.get(key, old) != old
+            }:
+                logging.getLogger(__name__).warning(
+                    f"Rows that were learned as {quoted(sorted(moved))} have come again under other labels. The old "
+                    "labels' statistics still count them: rename or retire a label that is no longer wanted."
+                )
             self.rows = self.rows.select([row for row, key in enumerate(identities) if key not in repeated])
             stored = StoredRows(self.rows, new.padding)
-        names = single_labels(new, model_labels(model)) + self.rows["label"][:]
-        return JoinedRows(new, stored), label_ids(model, names)
+        return JoinedRows(new, stored), label_ids(model, names + self.rows["label"][:])
 
     def keep(self, model: Any, rows: JoinedRows, labels: Tensor, features: Tensor, trim: bool = True) -> None:
         """Choose among the result of `joined`. Without `trim`, labels that have no new rows keep all of theirs."""

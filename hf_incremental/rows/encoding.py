@@ -10,7 +10,14 @@ from hf_incremental.files import decode_audio, open_image
 from hf_incremental.rows.padding import Batch, Padding
 
 Item = Mapping[str, Any]
-TEXT_COLUMNS = (("text", "text_pair"), ("sentence1", "sentence2"), ("premise", "hypothesis"), ("text",), ("sentence",))
+TEXT_COLUMNS = (
+    ("text", "text_pair"),
+    ("sentence1", "sentence2"),
+    ("question1", "question2"),
+    ("question", "sentence"),
+    ("premise", "hypothesis"),
+    ("text",),
+)
 
 
 def raw_columns(item: Item) -> tuple[str, ...]:
@@ -74,8 +81,11 @@ class Encoder:
 
 
 def _max_tokens(model: Any, tokenizer: Any) -> int | None:
-    config = getattr(model, "config", None)
-    limits = [tokenizer.model_max_length, getattr(config, "max_position_embeddings", None)]
+    body = getattr(model, "base_model", model)
+    positions = getattr(getattr(body, "config", None), "max_position_embeddings", None)
+    # RoBERTa and its kin number their positions from the padding id on.
+    offset = getattr(getattr(body, "embeddings", None), "padding_idx", None)
+    limits = [tokenizer.model_max_length, positions - offset - 1 if positions and offset is not None else positions]
     # A tokenizer without a limit reports 1e30, and some configurations report -1.
     return min((limit for limit in limits if limit and 0 < limit < 2**31), default=None)
 

@@ -1,7 +1,9 @@
 """Match the labels of rows to a model's outputs, by name."""
 
+import logging
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,7 +11,8 @@ from torch import Tensor
 
 from hf_incremental.errors import DataError
 from hf_incremental.files.labels import MAX_LABELS
-from hf_incremental.rows.sources import LABEL_KEYS, DatasetRows
+from hf_incremental.files.table import quoted
+from hf_incremental.rows.sources import DatasetRows
 
 
 def model_labels(model: Any) -> list[str]:
@@ -28,16 +31,36 @@ def is_placeholder(name: str) -> bool:
 
 def namer(known: Sequence[str]) -> Callable[[int], str]:
     """From an id to its name. Unnamed outputs go by their number, also where some have no output or have lost it."""
+    if all(name.isdecimal() for name in known) and list(known) != [str(index) for index in range(len(known))]:
+        return partial(_ambiguous, known)
+    if known and all(name.isdecimal() for name in known):
+        return str
     named = [] if all(map(is_placeholder, known)) else known
     return lambda index: named[index] if index < len(named) else placeholder(int(index))
+
+
+def _ambiguous(known: Sequence[str], index: int) -> str:
+    raise DataError(
+        f"The integer label {index} could be an id or a name, since the model's labels are called {quoted(known, 5)}. "
+        "Give the labels as strings."
+    )
+
+
+def in_order(names: Iterable[str]) -> list[str]:
+    """Sorted, with whole numbers by their value, so that the labels 0 to n get the ids 0 to n."""
+    return sorted(names, key=lambda name: (0, len(name), name) if name.isdecimal() else (1, 0, name))
+
+
+def has_labels(rows: DatasetRows) -> bool:
+    """Test sets often fill their label column with None, -1 or -100."""
+    return any(label is not None and not (isinstance(label, int) and label < 0) for label in rows.labels or ())
 
 
 def require_labels(rows: DatasetRows) -> list[Any]:
     """Each row's label, once it is certain that every row has one."""
     if rows.labels is None:
         raise DataError(
-            f"The rows have no label column, only {rows.columns}. Rename the column with the labels to "
-            f"{LABEL_KEYS[1]!r}."
+            f"The rows have no label column, only {rows.columns}. Rename the column with the labels to 'label'."
         )
     for position, label in enumerate(rows.labels):
         if label is None or label != label or (isinstance(label, str) and not label.strip()):
@@ -76,16 +99,21 @@ def labels_after(rows: DatasetRows, known: Sequence[str], learned: bool) -> list
         names = single_labels(rows, known)
         return list(
             dict.fromkeys(
-                [*known, *map(placeholder, range(len(known), max(require_labels(rows)) + 1)), *sorted(set(names))]
+                [*known, *map(namer(known), range(len(known), max(require_labels(rows)) + 1)), *sorted(set(names))]
             )
         )
     present = set(single_labels(rows, known))
     if not learned and all(map(is_placeholder, known)) and not present & set(known):
         # Keep a ClassLabel's numbering, as `Trainer` would.
-        labels = rows.label_names or sorted(present)
+        labels = rows.label_names or in_order(present)
     else:
         new = present.difference(known)
-        labels = [*known, *(name for name in rows.label_names or sorted(new) if name in new)]
+        labels = [*known, *(name for name in rows.label_names or in_order(new) if name in new)]
+        if new == present and (all(map(is_placeholder, known)) if learned else len(rows.label_names) == len(known)):
+            logging.getLogger(__name__).warning(
+                f"Labels are matched by name, so {quoted(in_order(new), 5)} are added beside the model's "
+                f"{quoted(known, 5)}. If they are the same labels, give the model these names first."
+            )
     if len(labels) > MAX_LABELS:
         raise DataError(f"The model would have {len(labels):,} labels, over the limit of {MAX_LABELS:,}.")
     return labels

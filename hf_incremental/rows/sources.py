@@ -1,25 +1,18 @@
 """The user's data set, stored replay rows, and both together, behind one interface."""
 
-import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any, Protocol
 
 import datasets
 import numpy as np
 import torch
-from transformers import (
-    DataCollatorWithPadding,
-    PreTrainedTokenizerBase,
-    SequenceFeatureExtractor,
-    default_data_collator,
-)
 
 from hf_incremental.errors import DataError
-from hf_incremental.rows.encoding import Encoder, raw_columns
+from hf_incremental.rows.collation import LABEL_KEYS, Collation, Collator, plain
+from hf_incremental.rows.encoding import Encoder
 from hf_incremental.rows.padding import MASK, Batch, Padding, identity, split, trim
 
-LABEL_KEYS = ("labels", "label", "label_ids")
 STORED_NOTES = ("label", "weight", "text", "text_pair")
 _SCAN_ROWS = 256
 
@@ -45,7 +38,7 @@ class DatasetRows:
         dataset: Any,
         model: Any,
         processor: Any = None,
-        collator: Callable[[list[Any]], Any] | None = None,
+        collator: Collator | None = None,
         keep_columns: bool = False,
     ) -> None:
         if isinstance(dataset, Mapping | torch.utils.data.IterableDataset) or not hasattr(dataset, "__len__"):
@@ -57,26 +50,8 @@ class DatasetRows:
             raise DataError("The data set has no rows.")
         self._dataset = _undecoded(dataset)
         self.padding = Padding.of(model, processor)
-        self._collator = collator or (
-            DataCollatorWithPadding(processor)
-            if isinstance(processor, PreTrainedTokenizerBase | SequenceFeatureExtractor)
-            else default_data_collator
-        )
-        self._inputs = _input_names(model)
-        self._encoder: Encoder | None = None
-        self._kept: set[str] | None = None
-        first = self._items([0])[0]
-        self._label_key = next((key for key in LABEL_KEYS if isinstance(first, Mapping) and key in first), None)
-        own_collator = (
-            self._collator is not default_data_collator and type(self._collator) is not DataCollatorWithPadding
-        )
-        # Otherwise the rows reach the user's collator untouched, as they would under `Trainer`.
-        if isinstance(first, Mapping) and not (own_collator and keep_columns):
-            if self._inputs & first.keys():
-                self._kept = self._inputs
-            else:
-                unlabelled = {key: value for key, value in first.items() if key not in LABEL_KEYS}
-                self._encoder = Encoder(model, processor, raw_columns(unlabelled))
+        self._collation = Collation(self._items([0])[0], model, processor, collator, keep_columns)
+        self._encoder = self._collation.encoder
         self.label_names: list[str] = []
         """All names of a `ClassLabel`, with rows or not."""
         self.labels, self.lengths = self._scan()
@@ -85,8 +60,17 @@ class DatasetRows:
         return len(self._dataset)
 
     def batch(self, positions: Sequence[int]) -> Batch:
-        collated = self._collate(self._items(positions))
-        return trim({key: value for key, value in collated.items() if key not in LABEL_KEYS and torch.is_tensor(value)})
+        collated = self._collation(self._items(positions))
+        return trim({key: value for key, value in collated.items() if key in self._collation.inputs})
+
+    def extras(self, positions: Sequence[int]) -> Batch:
+        """What the rows carry for a custom loss, such as weights. Replay rows do not store it."""
+        return {key: self._collation(self._items(positions))[key] for key in self._extra_keys}
+
+    @cached_property
+    def _extra_keys(self) -> set[str]:
+        first = {} if self._encoder else self._collation(self._items([0]))
+        return {key for key, value in first.items() if value.ndim == 1} - self._collation.inputs
 
     @cached_property
     def identities(self) -> list[bytes]:
@@ -115,15 +99,6 @@ class DatasetRows:
             return self._dataset.__getitems__(list(positions))
         return [self._dataset[position] for position in positions]
 
-    def _collate(self, items: list[Any]) -> Mapping[str, Any]:
-        if self._encoder:
-            return self._encoder(items)
-        if self._kept is not None:
-            # Labels are matched by name elsewhere, but a collator may insist on an integer.
-            label = {self._label_key: 0} if self._label_key else {}
-            items = [{key: item[key] for key in item if key in self._kept} | label for item in items]
-        return self._collator(items)
-
     def _scan(self) -> tuple[list[Any] | None, np.ndarray]:
         labels: list[Any] = []
         lengths: list[int] = []
@@ -134,10 +109,7 @@ class DatasetRows:
                 lengths += self._encoder.lengths(items)
             else:
                 lengths += map(_length, items)
-            if self._label_key:
-                labels += (_plain(item.get(self._label_key)) for item in items)
-            elif self._kept is None and self._encoder is None:
-                labels += _plain(self._collator(items).get("labels", []))
+            labels += self._collation.labels(items)
         return self._named(labels) or None, np.array(lengths)
 
     @staticmethod
@@ -176,19 +148,10 @@ def _undecoded(dataset: Any) -> Any:
     return dataset
 
 
-def _input_names(model: Any) -> set[str]:
-    unwrapped = model.get_base_model() if hasattr(model, "get_base_model") else model
-    return set(inspect.signature(unwrapped.forward).parameters) - set(LABEL_KEYS)
-
-
-def _plain(value: Any) -> Any:
-    return value.tolist() if hasattr(value, "tolist") else value
-
-
 def _length(item: Any) -> int:
     if not isinstance(item, Mapping):
         return 0
-    return int(np.sum(_plain(item[MASK]))) if MASK in item else len(item.get("input_ids", ()))
+    return int(np.sum(plain(item[MASK]))) if MASK in item else len(item.get("input_ids", ()))
 
 
 def _class_name(label: Any, names: Sequence[str]) -> Any:
@@ -227,6 +190,12 @@ class JoinedRows:
         if max(positions) < len(self.new):
             return self.new.batch(positions)
         return self.new.padding.join(list(self.unpadded(positions)))
+
+    def extras(self, positions: Sequence[int]) -> Batch:
+        """Replay rows get ones."""
+        is_new = torch.tensor(positions) < len(self.new)
+        found = self.new.extras([position if position < len(self.new) else 0 for position in positions])
+        return {key: torch.where(is_new, value, torch.ones_like(value)) for key, value in found.items()}
 
     def unpadded(self, positions: Sequence[int]) -> Iterator[Batch]:
         count = len(self.new)

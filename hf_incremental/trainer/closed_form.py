@@ -1,7 +1,6 @@
 """One task of the SSFN head: a pass over the rows, and a solve."""
 
-import hashlib
-import json
+import logging
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from typing import Any
@@ -12,14 +11,14 @@ from hf_incremental.checkpoint.fingerprint import fingerprint
 from hf_incremental.checkpoint.state import State
 from hf_incremental.errors import DataError
 from hf_incremental.rows import DatasetRows, sweep
-from hf_incremental.rows.labels import model_labels
-from hf_incremental.rows.padding import identity, split
+from hf_incremental.rows.labels import in_order, model_labels
 from hf_incremental.ssfn.model import SSFNModel
 from hf_incremental.ssfn.model_learner import SSFNLearner
 from hf_incremental.tasks import task_type
+from hf_incremental.trainer.row_sets import LEARNED, RowSet
 from hf_incremental.trainer.setting import Setting
 
-LEARNED, REMOVED = "learned", "removed"
+OVERLAP = 0.25
 
 
 def open_learner(model: SSFNModel, state: State | None, **changes: Any) -> SSFNLearner:
@@ -27,11 +26,13 @@ def open_learner(model: SSFNModel, state: State | None, **changes: Any) -> SSFNL
     return SSFNLearner(model, *stored, **changes)
 
 
-def solved(learner: SSFNLearner, state: State | None, order: Sequence[str] = (), **notes: Any) -> State:
-    """Give the learner's model its head, and return `state` as it then is, with `notes` in its `ssfn` entry."""
+def solved(
+    learner: SSFNLearner, state: State | None, digests: dict[str, str] | None = None, order: Sequence[str] = ()
+) -> State:
+    """Give the learner's model its head, and return `state` as it then is."""
     chosen = learner.solve(order)
     model = learner.model
-    ssfn = (state.ssfn if state else {}) | notes | {"chosen": chosen, "learner": learner.metadata()}
+    ssfn = {"digests": digests or (state and state.ssfn["digests"]), "chosen": chosen, "learner": learner.metadata()}
     tasks = state.tasks if state else []
     labels, settings = model_labels(model), asdict(model.settings)
     return State("ssfn", labels, settings, tasks, fingerprint(model), ssfn, statistics=learner.tensors())
@@ -40,34 +41,43 @@ def solved(learner: SSFNLearner, state: State | None, order: Sequence[str] = (),
 def feed(
     model: SSFNModel,
     rows: DatasetRows,
+    targets: Sequence[Any],
     take: Callable[[Tensor, list[Any]], None],
-    autocast: Callable[[], Any],
     progress: str | None,
-) -> str:
-    """Hand each batch's features and targets to `take`, and return a digest of the rows that ignores their order."""
-    targets = task_type(model, rows).targets(rows, model_labels(model))
-    total = 0
-    # One context for all batches, so that the weights are cast once.
-    with autocast():
-        for positions, batch in sweep(model, rows, progress=progress):
-            chosen = [targets[position] for position in positions.tolist()]
-            take(model.features(**batch), chosen)
-            for row, target in zip(split({key: value.cpu() for key, value in batch.items()}), chosen, strict=True):
-                total += int.from_bytes(hashlib.sha256(identity(row) + json.dumps(target).encode()).digest())
-    return f"{total % 2**96:024x}"
+) -> None:
+    """Hand each batch's features and targets to `take`."""
+    for positions, batch in sweep(model, rows, progress=progress):
+        take(model.features(**batch), [targets[position] for position in positions.tolist()])
 
 
 def learn_in_closed_form(
     model: SSFNModel, state: State | None, rows: DatasetRows, setting: Setting
 ) -> tuple[State, dict[str, Any]]:
     """The new state, and what the task's record should say. The model changes only if this succeeds."""
-    config, digests = setting.config, state.ssfn["digests"] if state else {}
-    learner = open_learner(model, state, problem_type=task_type(model, rows).problem_type, **config.ssfn_settings())
-    digest = feed(model, rows, learner.add, setting.autocast, setting.progress("Learning"))
-    if digests.get(digest) == LEARNED and not config.allow_repeat:
+    config, kind = setting.config, task_type(model, rows)
+    learner = open_learner(model, state, problem_type=kind.problem_type, **config.ssfn_settings())
+    targets = kind.targets(rows, model_labels(model))
+    these = RowSet(rows, targets)
+    if state and not config.allow_repeat:
+        _guard_repeats(these, state)
+    with setting.autocast():
+        feed(model, rows, targets, learner.add, setting.progress("Learning"))
+    digests = (state.ssfn["digests"] if state else {}) | {these.digest: LEARNED}
+    record = {"rows": len(rows), "bfloat16": setting.args.bf16, **these.record()}
+    return solved(learner, state, digests, rows.label_names or in_order(learner.labels)), record
+
+
+def _guard_repeats(these: RowSet, state: State) -> None:
+    status = state.ssfn["digests"]
+    if status.get(these.digest) == LEARNED:
         raise DataError(
             "The model has already learned exactly these rows, and they would now count twice. Nothing was changed. "
             "If you do mean that, set `allow_repeat`."
         )
-    notes = {"digests": digests | {digest: LEARNED}, "bfloat16": setting.args.bf16}
-    return solved(learner, state, rows.label_names, **notes), {"rows": len(rows), "digest": digest}
+    for number, task in enumerate(state.tasks, 1):
+        # Only a warning, since real data repeats its commonest rows.
+        if these.digest not in status and status[task["digest"]] == LEARNED and these.share_of(task) >= OVERLAP:
+            logging.getLogger(__name__).warning(
+                f"About {these.share_of(task):.0%} of the rows of task {number} are in this task too, and will count "
+                "twice. To undo that, forget those rows once."
+            )

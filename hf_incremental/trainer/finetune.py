@@ -1,9 +1,11 @@
 """One task of fine-tuning: what happens before the training loop, what is added to its loss, and what follows."""
 
+import copy
+import hashlib
 import logging
 from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import torch
@@ -16,7 +18,7 @@ from hf_incremental.config import DEFAULT_REPLAY_PER_LABEL, IncrementalConfig
 from hf_incremental.errors import DataError, IncrementalError
 from hf_incremental.heads.linear import add_labels, features_of, find_head, head_names, head_values, set_head, silenced
 from hf_incremental.heads.realign import realigned_head
-from hf_incremental.heads.stand_ins import StandIns, make_stand_ins
+from hf_incremental.heads.stand_ins import stand_in_features
 from hf_incremental.heads.statistics import LabelStatistics
 from hf_incremental.protect.distillation import FeatureDistillation, LogitDistillation
 from hf_incremental.protect.fisher import fisher_of
@@ -34,6 +36,7 @@ from hf_incremental.trainer.setting import Setting
 
 IMPORTANCE_ROWS = 256
 MIN_OLD_SHARE = 0.1
+MIN_STAND_IN_ROWS = 30
 # A head that already fits the rows would leave the encoder no gradient to learn from.
 TRAINING_TEMPERATURE = 2.0
 
@@ -42,21 +45,23 @@ class FinetuneTask:
     """Creating it readies the model for the training loop."""
 
     def __init__(self, model: Any, state: State | None, new: DatasetRows, setting: Setting) -> None:
-        self.model, self._state, self._setting = model, state, setting
         config = setting.config
+        if state and state.settings["replay"] == "none" and config.replay == "auto" and not config.replay_per_label:
+            # Whoever kept rows out of the checkpoint should not have to say so every month.
+            config = replace(config, replay="none")
+        self.model, self._state, self._setting = model, state, replace(setting, config=config)
         self._budget = config.replay_per_label or (
             state.settings["replay_per_label"] if state else DEFAULT_REPLAY_PER_LABEL
         )
         stored = state.replay if state and config.replay != "none" else None
         self._buffer = ReplayBuffer(_selection(config, self._budget, setting.args.seed), stored)
-        self._grow_head(new)
+        labels = self._plan_labels(new)
+        remembered = self._remembered(new)
+        self._grow_head(labels)
         self.rows, self.labels = self._buffer.joined(model, new)
         self.draws = len(self._buffer) if self._buffer.selection.appends else replay_draws(len(new), len(self._buffer))
 
-        empty = LabelStatistics.empty(find_head(model).in_features)
-        self._statistics = (LabelStatistics.from_tensors(state.statistics) if state else empty).grown(
-            model.config.num_labels
-        )
+        self._statistics = remembered.grown(model.config.num_labels)
         self._before = self._features(self.rows, "Reading")
         provisional = self._with_task(self._statistics, self._before)
         self.distillation = self._distillation(provisional)
@@ -67,7 +72,15 @@ class FinetuneTask:
             self._realign(provisional, TRAINING_TEMPERATURE)
         self.shutoff = self._shutoff()
 
-    def _grow_head(self, new: DatasetRows) -> None:
+    @property
+    def id(self) -> str:
+        """Tells this task's intermediate checkpoints from those that another left in the same folder."""
+        parent = self._state.id if self._state else ""
+        return hashlib.sha256(
+            parent.encode() + self.rows.lengths.tobytes() + self.labels.numpy().tobytes()
+        ).hexdigest()[:16]
+
+    def _plan_labels(self, new: DatasetRows) -> list[str]:
         model = self.model
         known, learned = model_labels(model), set(learned_labels(model, self._state))
         if model.config.problem_type not in (None, "single_label_classification") or (learned and len(known) == 1):
@@ -79,7 +92,10 @@ class FinetuneTask:
         if len(labels) < 2:
             raise DataError(f"All rows have the label {labels[0]!r}, and a first task needs at least two labels.")
         self._old = torch.tensor([index for index, label in enumerate(known) if label in learned], dtype=torch.long)
-        self._stand_ins = self._make_stand_ins(new) if learned and not self._state else None
+        return labels
+
+    def _grow_head(self, labels: list[str]) -> None:
+        model, known = self.model, model_labels(self.model)
         if labels[: len(known)] == known:
             add_labels(model, labels)
         else:
@@ -87,16 +103,24 @@ class FinetuneTask:
             set_head(model, labels, weight, torch.zeros(len(labels)))
         model.config.problem_type = "single_label_classification"
 
-    def _make_stand_ins(self, new: DatasetRows) -> StandIns:
-        with self._setting.autocast():
-            made = make_stand_ins(
-                self.model, new, self._old, self._setting.args.seed, self._setting.progress("Recalling")
-            )
+    def _remembered(self, new: DatasetRows) -> LabelStatistics:
+        """The statistics of the old labels."""
+        if self._state:
+            return LabelStatistics.from_tensors(self._state.statistics)
+        statistics = LabelStatistics.empty(find_head(self.model).in_features)
+        if not len(self._old):
+            return statistics
         logging.getLogger(__name__).warning(
-            f"The model had no incremental state, so its {len(self._old):,} labels are kept from generated stand-ins. "
-            "A few real rows of each, added to a task, keep them better."
+            f"The model has no incremental state, so its {len(self._old):,} labels are kept from generated stand-ins. "
+            "Real rows of them, added to a task, keep them better."
         )
-        return made
+        setting = self._setting
+        with setting.autocast():
+            found = stand_in_features(self.model, new, self._old, setting.args.seed, setting.progress("Recalling"))
+        statistics = statistics.add(*found)
+        # How many rows an old label had is unknown, so it counts as much as a new one.
+        rows = max(len(new) / len(set(new.labels or ())), MIN_STAND_IN_ROWS)
+        return statistics.weighted(rows * len(self._old) / len(found[1]))
 
     def _features(self, rows: Any, description: str) -> Tensor:
         with self._setting.autocast():
@@ -110,11 +134,6 @@ class FinetuneTask:
     def _with_task(self, statistics: LabelStatistics, features: Tensor) -> LabelStatistics:
         """Add the new rows. Replay rows were counted in their own task."""
         new = len(self.rows.new)
-        if self._stand_ins:
-            # An old label weighs as much as a new one, however few stand-ins were made for it.
-            rows = new / len(self.labels[:new].unique())
-            statistics = statistics.add(self._features(self._stand_ins, "Recalling"), self._stand_ins.labels)
-            statistics = statistics.weighted(max(1.0, rows / float(statistics.counts.max())))
         return statistics.add(features[:new], self.labels[:new])
 
     def _distillation(self, statistics: LabelStatistics) -> Callable[[list[int], Tensor], Tensor] | None:
@@ -147,14 +166,16 @@ class FinetuneTask:
         """Consolidate the trained weights. The caller adds the task to the history."""
         config = self._setting.config
         after = self._features(self.rows, "Consolidating")
-        statistics = self._statistics.carried(self._before, after) if self._state else self._statistics
+        statistics = self._statistics.carried(self._before, after) if len(self._old) else self._statistics
         statistics = self._with_task(statistics, after)
         if config.realign_head:
             self._realign(statistics)
         else:
             set_head(self.model, model_labels(self.model), *silenced(*head_values(self.model), statistics.counts > 0))
+        # A copy, so that an interrupted `finish` can be run again.
+        buffer = copy.copy(self._buffer)
         if config.replay != "none":
-            self._buffer.keep(self.model, self.rows, self.labels, after, trim=config.replay_per_label is not None)
+            buffer.keep(self.model, self.rows, self.labels, after, trim=config.replay_per_label is not None)
         return State(
             method="finetune",
             labels=model_labels(self.model),
@@ -163,7 +184,7 @@ class FinetuneTask:
             fingerprint=fingerprint(self.model),
             importance={} if config.protect == "none" else self._importance().tensors,
             statistics=statistics.tensors(),
-            replay=self._buffer.rows if len(self._buffer) else None,
+            replay=buffer.rows if len(buffer) else None,
         )
 
     def _importance(self) -> Importance:

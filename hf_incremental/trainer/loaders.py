@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, Sampler
 from transformers.trainer_utils import seed_worker
 
-from hf_incremental.rows import Rows
+from hf_incremental.rows import DatasetRows, JoinedRows
 
 POSITIONS = "incremental_positions"
 
@@ -28,8 +28,10 @@ class _Positions(Dataset[int]):
         return position
 
 
-def _collate(rows: Rows, labels: Tensor | None, training: bool, positions: Sequence[int]) -> dict[str, Any]:
-    batch: dict[str, Any] = dict(rows.batch(positions))
+def _collate(
+    rows: DatasetRows | JoinedRows, labels: Tensor | None, training: bool, positions: Sequence[int]
+) -> dict[str, Any]:
+    batch: dict[str, Any] = rows.batch(positions) | rows.extras(positions)
     if labels is not None:
         batch["labels"] = labels[list(positions)]
     if training:
@@ -37,7 +39,9 @@ def _collate(rows: Rows, labels: Tensor | None, training: bool, positions: Seque
     return batch
 
 
-def loader(rows: Rows, labels: Tensor | None, args: Any, batch_size: int, order: Any = None) -> DataLoader[int]:
+def loader(
+    rows: DatasetRows | JoinedRows, labels: Tensor | None, args: Any, batch_size: int, order: Any = None
+) -> DataLoader[int]:
     """For training if a sampler gives the `order`, and otherwise for evaluation."""
     training = isinstance(order, Sampler)
     return DataLoader(

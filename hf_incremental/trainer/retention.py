@@ -7,7 +7,7 @@ from hf_incremental.checkpoint.locate import learned_labels
 from hf_incremental.checkpoint.state import State
 from hf_incremental.metrics.scores import answers_of
 from hf_incremental.rows import DatasetRows, StoredRows
-from hf_incremental.rows.labels import model_labels
+from hf_incremental.rows.labels import has_labels, model_labels
 from hf_incremental.rows.padding import identity
 from hf_incremental.tasks import task_type
 from hf_incremental.trainer.setting import Setting
@@ -24,15 +24,15 @@ class Retention:
         evaluation: Sequence[DatasetRows],
         setting: Setting,
     ) -> None:
-        self._model, self._evaluation, self._setting = model, evaluation, setting
+        self._model, self._evaluation, self._setting = model, list(filter(has_labels, evaluation)), setting
         self._kind = task_type(model, training)
         self._old = learned_labels(model, state)
         self._fair: list[bool] = []
-        if evaluation:
+        if self._evaluation:
             trained = set(training.identities)
             if state and state.replay is not None:
                 trained.update(map(identity, StoredRows(state.replay, training.padding).rows))
-            self._fair = [key not in trained for rows in evaluation for key in rows.identities]
+            self._fair = [key not in trained for rows in self._evaluation for key in rows.identities]
             # Find a bad label now, and not after the training.
             self._targets()
         self._before = self._measure(self._old).get("old_accuracy") if self._old else None

@@ -1,15 +1,29 @@
 """A task that fails leaves the model as it was."""
 
 import copy
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import TrainerCallback
+from transformers.trainer_utils import get_last_checkpoint
 
-from hf_incremental.errors import IncrementalError
+from hf_incremental.checkpoint.locate import MARK
+from hf_incremental.checkpoint.publish import read_config
+from hf_incremental.errors import CheckpointError, IncrementalError
 from hf_incremental.heads.linear import head_values, set_head
 from hf_incremental.rows.labels import model_labels
+
+
+def check_resumable(checkpoint: str | bool | None, output_dir: str, model: Any) -> None:
+    """Tasks often share an output folder, and another task's last checkpoint would pass for this one, finished."""
+    folder = get_last_checkpoint(output_dir) if checkpoint is True else checkpoint
+    if folder and read_config(Path(folder)).get(MARK) != getattr(model.config, MARK):
+        raise CheckpointError(
+            f"{folder} is not a checkpoint of this task. Resume with the model and the rows that it started from, "
+            "or leave out `resume_from_checkpoint`."
+        )
 
 
 class Snapshot:

@@ -15,24 +15,24 @@ from torch.utils.data import DataLoader
 from transformers import Trainer, set_seed
 from transformers.trainer_utils import TrainOutput, speed_metrics
 
-from hf_incremental.checkpoint.locate import MARK, UNFINISHED, attach, attached, find_state
+from hf_incremental.checkpoint.locate import MARK, UNFINISHED, attach, attached, find_state, learned_labels
 from hf_incremental.checkpoint.save import save_checkpoint, write_model
-from hf_incremental.checkpoint.state import State
+from hf_incremental.checkpoint.state import FOLDER, State
 from hf_incremental.config import IncrementalConfig
 from hf_incremental.errors import DataError, IncrementalError
 from hf_incremental.files.table import quoted
-from hf_incremental.heads.linear import head_inputs, row_features
+from hf_incremental.heads.linear import head_inputs, note_untrained, row_features
 from hf_incremental.replay.schedule import MixedEpochs
 from hf_incremental.rows import DatasetRows
 from hf_incremental.rows.encoding import cut_note
-from hf_incremental.rows.labels import model_labels
+from hf_incremental.rows.labels import has_labels, model_labels
 from hf_incremental.ssfn.model import SSFNModel
 from hf_incremental.tasks import task_type
 from hf_incremental.trainer.closed_form import learn_in_closed_form
 from hf_incremental.trainer.finetune import FinetuneTask
 from hf_incremental.trainer.loaders import POSITIONS, loader
 from hf_incremental.trainer.retention import Retention
-from hf_incremental.trainer.safety import FiniteLoss, Optimizers, Snapshot
+from hf_incremental.trainer.safety import FiniteLoss, Optimizers, Snapshot, check_resumable
 from hf_incremental.trainer.setting import Setting
 from hf_incremental.trainer.tuning import quickest_attention, without_dropout
 
@@ -48,6 +48,8 @@ class IncrementalTrainer(Trainer):
 
     model: Any
     optimizer: Any
+    lr_scheduler: Any
+    _snapshot: Snapshot
     model_init: Any
     compute_loss: Any
 
@@ -63,9 +65,14 @@ class IncrementalTrainer(Trainer):
         self.incremental = incremental or IncrementalConfig()
         self._state_source = incremental_state
         attach(self.model, find_state(self.model, incremental_state))
+        if not learned_labels(self.model, attached(self.model)) and self.model.config.id2label:
+            # `evaluate` would leave a trace that, on a head without a bias, looks like training.
+            note_untrained(self.model, model_labels(self.model))
         # A classifier's `forward(**kwargs)` does not divide by `num_items_in_batch`, as `Trainer` assumes it does.
         self.model_accepts_loss_kwargs = False
         self._task: FinetuneTask | None = None
+        self._request: tuple[int, IncrementalConfig] | None = None
+        self._deferred_saves: set[Path] = set()
         self._optimizers: Optimizers | None = None
 
     @property
@@ -86,7 +93,9 @@ class IncrementalTrainer(Trainer):
                 "A PEFT model becomes one through `merge_and_unload()`."
             )
 
-    def train(self, resume_from_checkpoint: str | bool | None = None, trial: Any = None, **kwargs: Any) -> TrainOutput:
+    def train(
+        self, resume_from_checkpoint: str | bool | None = None, trial: Any = None, *args: Any, **kwargs: Any
+    ) -> TrainOutput:
         """Learn one task. If that fails, the model is as it was before."""
         if self.model_init is not None:
             set_seed(self.args.seed)
@@ -98,16 +107,22 @@ class IncrementalTrainer(Trainer):
             metrics = self._record(*learn_in_closed_form(self.model, state, rows, setting))
             self.log(speed_metrics("train", start, len(rows)) | metrics)
             return TrainOutput(0, 0.0, self.state.log_history[-1])
+        if self._task and self._request != (id(self.train_dataset), self.incremental):
+            # The task that was interrupted is not the one that is now asked for.
+            self._snapshot.restore()
+            self._task = None
         if self._task is None:
-            self._snapshot = Snapshot(self.model)
+            self._snapshot, self._request = Snapshot(self.model), (id(self.train_dataset), replace(self.incremental))
         with self._undone_on_failure():
-            if self._task is None:
-                self._task = FinetuneTask(self.model, *self._begin())
-                setattr(self.model.config, MARK, UNFINISHED)
+            self._task = self._task or FinetuneTask(self.model, *self._begin())
+            setattr(self.model.config, MARK, f"{UNFINISHED} {self._task.id}")
+            check_resumable(resume_from_checkpoint, self.args.output_dir, self.model)
             with quickest_attention(self.model, self.args.bf16, self._task.rows.lengths.max()):
                 with self._training():
-                    output = super().train(resume_from_checkpoint, trial, **kwargs)
+                    output = super().train(resume_from_checkpoint, trial, *args, **kwargs)
                 output.metrics.update(self._finish())
+        while self._deferred_saves:
+            self.save_model(self._deferred_saves.pop())
         return output
 
     @contextmanager
@@ -132,7 +147,7 @@ class IncrementalTrainer(Trainer):
         evaluation = [self._rows(part) for part in parts if part is not None]
         self._retention = Retention(model, state, new, evaluation, setting)
         if unused := self.incremental.unused(ssfn=isinstance(model, SSFNModel)):
-            logger.warning(f"These settings belong to the other method, and have no effect: {', '.join(unused)}.")
+            logger.warning(f"With this method and `protect`, these settings have no effect: {', '.join(unused)}.")
         for note in cut_note(new.cut):
             logger.warning(note)
         return state, new, setting
@@ -153,6 +168,10 @@ class IncrementalTrainer(Trainer):
             self._optimizers.rewind(self)
         else:
             self._optimizers = Optimizers(self)
+        if self.lr_scheduler and self._task.draws and self.args.max_steps < 0:
+            logger.warning(
+                f"Replay adds {self._task.draws:,} rows to each epoch. Your own scheduler must allow for them."
+            )
         self._finite = FiniteLoss()
         callbacks = [self._finite, *filter(None, [self._task.shutoff])]
         model_init, self.model_init, self.model_wrapped = self.model_init, None, self.model
@@ -222,6 +241,8 @@ class IncrementalTrainer(Trainer):
         order = MixedEpochs(
             task.rows.lengths, len(task.rows.new), task.draws, args.train_sampling_strategy, step_rows, seed
         )
+        if args.dataloader_drop_last and len(order) < self._train_batch_size:
+            raise DataError(f"`dataloader_drop_last` leaves nothing of {len(order)} rows. Lower the batch size.")
         return self.accelerator.prepare(loader(task.rows, task.labels, args, self._train_batch_size, order))
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> DataLoader[int]:
@@ -232,7 +253,7 @@ class IncrementalTrainer(Trainer):
     def get_test_dataloader(self, test_dataset: Any) -> DataLoader[int]:
         rows = self._rows(test_dataset)
         labels = None
-        if any(label is not None for label in rows.labels or ()):
+        if has_labels(rows):
             kind, names = task_type(self.model), model_labels(self.model)
             targets = kind.targets(rows, names)
             labels = kind.tensor(targets, names)
@@ -245,7 +266,11 @@ class IncrementalTrainer(Trainer):
         folder = Path(self.args.output_dir if output_dir is None else output_dir)
         processor = self.processing_class or getattr(self.data_collator, "tokenizer", None)
         if self.is_in_train:
-            write_model(self.model, processor, folder, resumable=True)
+            # A callback's save at the end, or over a checkpoint, waits until there is a state to go with the weights.
+            if not _internal_call and (self.control.should_training_stop or (folder / FOLDER).exists()):
+                self._deferred_saves.add(folder)
+            else:
+                write_model(self.model, processor, folder, resumable=True)
             return
         if self._task:
             self._finish()

@@ -7,6 +7,7 @@ import sys
 
 import pytest
 from datasets import Dataset
+from safetensors.torch import load_file, save_file
 
 from hf_incremental.checkpoint.locate import find_state
 from tests import tiny
@@ -82,6 +83,8 @@ def test_unknown_labels_count_as_wrong(command, write, first_task):
         ("text,label\ndruma,drum\n", ["--learnig-rate", 1], "unrecognized arguments"),
         ("text,label\ndruma,drum\n", ["--per-device-train-batch-size", 0], "at least 1"),
         ("text,label\ndruma,drum\n", ["--eval-strategy", "epoch"], "--eval"),
+        ("text,label\ndruma,drum\n", ["--adam-beta1", 2], "flags cannot be used"),
+        ("text,label\ndruma,drum\n", ["--data-seed", -5], "data_seed"),
         ("text,label\ndruma,drum\n", ["--push-to-hub"], "raw replay rows"),
         ("text,label\ndruma,drum\n", ["--resume-from-checkpoint", "nowhere"], "nowhere"),
     ],
@@ -149,3 +152,37 @@ def test_pipeline_needs_neither_this_package_nor_the_state(first_task, tmp_path)
         "print(pipeline('text-classification', sys.argv[1])('clouda cloudb cloudc')[0]['label'])"
     )
     assert python("-c", script, folder).stdout == "cloud\n"
+
+
+def test_a_checkpoint_that_knows_more_is_replaced_only_on_request(command, write, encoder, first_task, tmp_path):
+    folder = shutil.copytree(first_task, tmp_path / "model")
+    flags = ["learn", "--train", write("new.csv", tiny.rows(SECOND)), "--output", folder, "--model"]
+    done = command(*flags, encoder)
+    assert (done.status, "'apple'" in done.err, contents(folder)) == (2, True, contents(first_task))
+    assert [command(*flags, *more).status for more in ([first_task], [first_task], [encoder, "--overwrite"])] == [0] * 3
+
+
+def test_weights_with_a_tensor_missing_are_refused(command, write, first_task, tmp_path):
+    folder = shutil.copytree(first_task, tmp_path / "model")
+    tensors = load_file(first_task / "model.safetensors")
+    del tensors["bert.pooler.dense.weight"]
+    save_file(tensors, folder / "model.safetensors")
+    done = command("evaluate", "--model", folder, "--data", write("test.csv", tiny.rows(FIRST)))
+    assert (done.status, "bert.pooler.dense.weight" in done.err) == (2, True)
+
+
+def test_the_best_epoch_can_be_chosen_by_accuracy(command, write, first_task, tmp_path):
+    train, test = write("new.csv", tiny.rows(SECOND)), write("test.csv", tiny.rows(SECOND, seed=1))
+    flags = [
+        "--eval-strategy",
+        "epoch",
+        "--save-strategy",
+        "epoch",
+        "--load-best-model-at-end",
+        "--metric-for-best-model",
+        "accuracy",
+    ]
+    done = command(
+        "learn", "--model", first_task, "--train", train, "--eval", test, "--output", tmp_path / "out", *flags
+    )
+    assert (done.status, "eval_accuracy" in done.err) == (0, True)

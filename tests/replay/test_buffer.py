@@ -90,3 +90,10 @@ def test_replay_follows_the_task_and_not_the_history():
     assert replay_draws(1000, 600) == replay_draws(1000, 60000) == 500
     assert replay_draws(100000, 20) == 160
     assert replay_draws(1000, 0) == 0
+
+
+def test_storing_no_rows_holds_until_rows_are_asked_for(make_trainer):
+    model = tiny.classifier()
+    for topics, config in ((FIRST, {"replay": "none"}), (SECOND, {}), (THIRD, {"replay_per_label": 4})):
+        make_trainer(model, tiny.rows(topics), config).train()
+    assert [task["replay_rows"] for task in attached(model).tasks] == [0, 0, 4]

@@ -7,7 +7,7 @@ import torch
 from datasets import Dataset, concatenate_datasets
 from transformers import AutoModel
 
-from hf_incremental import DataError, IncrementalError, attach_ssfn_head, forget_rows, merge_models
+from hf_incremental import DataError, IncrementalError, attach_ssfn_head, forget_rows, merge_models, rename_label
 from tests import tiny
 from tests.tiny import FIRST, SECOND, THIRD
 
@@ -130,3 +130,26 @@ def test_forgotten_rows_leave_the_model_that_never_had_them(teach):
 def test_settings_of_the_other_method_are_pointed_out(teach, caplog):
     teach(tiny.rows(FIRST), config={"replay": "none", "replay_per_label": 5})
     assert "have no effect: replay_per_label." in caplog.text
+
+
+def test_a_file_that_has_grown_is_pointed_out(teach, caplog):
+    model = teach(tiny.rows(FIRST), tiny.rows(SECOND))
+    assert "count twice" not in caplog.text
+    teach(concatenate_datasets([tiny.rows(FIRST), tiny.rows(THIRD)]), start=model)
+    assert "About 100% of the rows of task 1" in caplog.text
+
+
+def test_rows_leave_in_the_precision_that_they_came_in(teach, make_trainer):
+    model = teach()
+    make_trainer(model, tiny.rows(FIRST), bf16=True).train()
+    make_trainer(model, tiny.rows(SECOND)).train()
+    forget_rows(model, tiny.rows(FIRST), tiny.tokenizer())
+    torch.testing.assert_close(tiny.logits(model, TEST), tiny.logits(teach(tiny.rows(SECOND)), TEST), atol=0.05, rtol=0)
+
+
+def test_a_label_renamed_on_one_side_stops_a_merge(teach):
+    base = teach(tiny.rows(FIRST))
+    left = teach(start=base)
+    rename_label(left, "apple", "pear")
+    with pytest.raises(IncrementalError, match="renamed the base's label 'apple'"):
+        merge_models(left, [teach(tiny.rows(["apple"], seed=1), start=base)], base)

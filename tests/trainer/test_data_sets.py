@@ -5,6 +5,7 @@ import torch
 from datasets import Dataset
 from transformers import DataCollatorWithPadding, default_data_collator
 
+from hf_incremental import DataError, IncrementalTrainer
 from hf_incremental.checkpoint.locate import attached
 from tests import tiny
 from tests.tiny import FIRST, SECOND
@@ -108,3 +109,60 @@ def test_prediction_needs_no_labels_and_marks_unknown_ones(make_trainer, first_t
     rows = tiny.rows(["boat", "fern"], per_topic=2)
     assert trainer.predict(rows).label_ids.tolist() == [1, 1, -100, -100]
     assert trainer.predict(rows.remove_columns("label")).predictions.shape == (4, 3)
+
+
+@pytest.mark.parametrize("names", [False, True])
+def test_the_labels_that_a_collator_makes_are_the_ones_learned(make_trainer, names):
+    rows = tiny.tokenized(tiny.rows(FIRST)).to_list()
+    if not names:
+        rows = [row | {"label": FIRST.index(row["label"]) + 1} for row in rows]
+
+    def collate(items):
+        labels = [FIRST.index(item["label"]) if names else item["label"] - 1 for item in items]
+        inputs = tiny.tokenizer().pad({"input_ids": [item["input_ids"] for item in items]}, return_tensors="pt")
+        return {**inputs, "labels": torch.tensor(labels)}
+
+    model = tiny.classifier(id2label=dict(enumerate(FIRST)))
+    make_trainer(model, TorchRows(rows), trainer_kwargs={"data_collator": collate}).train()
+    assert (model.config.num_labels, tiny.accuracy(model, FIRST) > 0.9) == (3, True)
+
+
+def test_an_extra_column_reaches_a_custom_loss_and_is_not_stored(make_trainer, first_task):
+    seen = set()
+
+    class Weighted(IncrementalTrainer):
+        def compute_loss(self, model, inputs, **kwargs):
+            seen.update(zip((inputs["labels"] >= 3).tolist(), inputs.pop("priority").tolist(), strict=True))
+            return super().compute_loss(model, inputs, **kwargs)
+
+    model, rows = tiny.load(first_task), tiny.tokenized(tiny.rows(SECOND)).add_column("priority", [2.0] * 60)
+    make_trainer(model, rows, cls=Weighted, remove_unused_columns=False).train()
+    assert seen == {(True, 2.0), (False, 1.0)}
+    assert "priority" not in attached(model).replay.column_names
+
+
+def test_rows_without_real_labels_can_be_predicted_and_are_not_measured(make_trainer, first_task):
+    hidden = Dataset.from_dict({"text": ["boata", "druma"], "label": [-100, -100]})
+    trainer = make_trainer(tiny.load(first_task), tiny.rows(SECOND), trainer_kwargs={"eval_dataset": hidden})
+    trainer.train(None, None, None)
+    assert (trainer.history[-1]["evaluation"], trainer.predict(hidden).label_ids) == ({}, None)
+
+
+def test_integers_are_refused_where_names_are_other_numbers(make_trainer):
+    def rows(*labels):
+        return Dataset.from_dict({"text": [tiny.VOCABULARY[10 + i] for i in range(len(labels))], "label": list(labels)})
+
+    model = tiny.classifier()
+    make_trainer(model, rows(*map(str, range(12)))).train()
+    make_trainer(model, rows(2, 12)).train()
+    assert model.config.id2label == {index: str(index) for index in range(13)}
+    model = tiny.classifier()
+    make_trainer(model, rows("1", "2")).train()
+    with pytest.raises(DataError, match="could be an id or a name"):
+        make_trainer(model, rows(1, 2)).train()
+
+
+def test_roberta_is_cut_at_its_real_length(make_trainer):
+    trainer = make_trainer(tiny.classifier("roberta"), tiny.rows(FIRST).add_item({"text": "a " * 99, "label": "boat"}))
+    trainer.train()
+    assert trainer.history[0]["rows"] == 91

@@ -108,3 +108,36 @@ def test_the_config_is_read_by_hf_argument_parser():
     flags = ["--replay", "fdr", "--replay_per_label", "3", "--no_realign_head"]
     (config,) = HfArgumentParser(IncrementalConfig).parse_args_into_dataclasses(flags)
     assert config == IncrementalConfig(replay="fdr", replay_per_label=3, realign_head=False)
+
+
+def test_another_tasks_checkpoint_is_not_resumed(make_trainer):
+    trainer = make_trainer(tiny.classifier(), tiny.rows(FIRST), save_strategy="epoch")
+    trainer.train()
+    trainer.train_dataset = tiny.rows(FIRST, seed=1)
+    with pytest.raises(IncrementalError, match="not a checkpoint of this task"):
+        trainer.train(resume_from_checkpoint=True)
+    assert len(trainer.history) == 1
+
+
+def test_other_rows_replace_an_interrupted_task(make_trainer, first_task):
+    class Interrupt(TrainerCallback):
+        def on_step_end(self, *args, **kwargs):
+            trainer.remove_callback(self)
+            raise KeyboardInterrupt
+
+    trainer = make_trainer(tiny.load(first_task), tiny.rows(SECOND), trainer_kwargs={"callbacks": [Interrupt]})
+    with pytest.raises(KeyboardInterrupt):
+        trainer.train()
+    trainer.train_dataset = tiny.rows(tiny.THIRD)
+    trainer.train()
+    assert list(trainer.model.config.id2label.values()) == FIRST + tiny.THIRD
+
+
+def test_a_callbacks_save_waits_for_the_state(make_trainer, first_task, tmp_path):
+    class Save(TrainerCallback):
+        def on_train_end(self, *args, **kwargs):
+            trainer.save_model(tmp_path / "saved")
+
+    trainer = make_trainer(tiny.load(first_task), tiny.rows(SECOND), trainer_kwargs={"callbacks": [Save]})
+    trainer.train()
+    assert len(make_trainer(tiny.load(tmp_path / "saved"), None).history) == 2

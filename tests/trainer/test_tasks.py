@@ -245,3 +245,34 @@ def test_training_leaves_no_hooks_or_changed_dropout(make_trainer, first_task):
     make_trainer(model, tiny.rows(SECOND), {"protect": "shutoff"}).train()
     assert not any(module._forward_hooks or module._forward_pre_hooks for module in model.modules())
     assert model.dropout.p == 0.1
+
+
+def test_outputs_that_were_never_trained_do_not_count_as_learned(make_trainer, stock_model):
+    grown = tiny.load(stock_model)
+    add_labels(grown, SECOND)
+    for model in (grown, tiny.classifier("gpt2", id2label=dict(enumerate(SECOND)))):
+        trainer = make_trainer(model, tiny.rows(SECOND))
+        trainer.evaluate(tiny.rows(SECOND))
+        trainer.train()
+        assert trainer.history[0]["labels_added"] == SECOND
+
+
+def test_the_vocabulary_may_grow_between_tasks(make_trainer, first_task):
+    model = tiny.load(first_task)
+    model.resize_token_embeddings(len(tiny.VOCABULARY) + 3)
+    make_trainer(model, tiny.rows(SECOND), {"protect": "shutoff"}).train()
+    assert tiny.accuracy(model, FIRST + SECOND) > 0.9
+
+
+@pytest.mark.parametrize(("kind", "epochs"), [("bert", 3), ("gpt2", 6), ("bart", 6)])
+def test_lightly_trained_stock_classifiers_keep_their_labels(make_trainer, kind, epochs):
+    old = FIRST + SECOND
+    model = tiny.classifier(kind, id2label=dict(enumerate(old)))
+    make_trainer(
+        model, tiny.tokenized(tiny.rows(old)).class_encode_column("label"), cls=Trainer, num_train_epochs=epochs
+    ).train()
+    before = tiny.accuracy(model, old)
+    make_trainer(model, tiny.rows(THIRD), learning_rate=3e-4).train()
+    assert before > 0.8
+    assert tiny.accuracy(model, old) > before - 0.15
+    assert tiny.accuracy(model, THIRD) > 0.7

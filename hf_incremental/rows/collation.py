@@ -1,0 +1,78 @@
+"""From a data set's items to tensors, by the user's collator or by the model's own processor."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from numbers import Real
+from typing import Any
+
+import torch
+from transformers import (
+    DataCollatorWithPadding,
+    PreTrainedTokenizerBase,
+    SequenceFeatureExtractor,
+    default_data_collator,
+)
+
+from hf_incremental.rows.encoding import Encoder, raw_columns
+from hf_incremental.rows.padding import Batch
+
+LABEL_KEYS = ("labels", "label", "label_ids")
+Collator = Callable[[list[Any]], Any]
+
+
+def plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+class Collation:
+    """The way is chosen from the `first` item. `keep_columns` is the opposite of `remove_unused_columns`."""
+
+    def __init__(self, first: Any, model: Any, processor: Any, collator: Collator | None, keep_columns: bool) -> None:
+        pads = isinstance(processor, PreTrainedTokenizerBase | SequenceFeatureExtractor)
+        self._collator = collator or (DataCollatorWithPadding(processor) if pads else default_data_collator)
+        stock = self._collator is default_data_collator or type(self._collator) is DataCollatorWithPadding
+        self.inputs = set(inspect.signature(model.forward).parameters) - set(LABEL_KEYS)
+        columns = dict(first) if isinstance(first, Mapping) else {}
+        self._label_key = next((key for key in LABEL_KEYS if key in columns), None)
+        self.encoder: Encoder | None = None
+        self._kept: set[str] | None = None
+        # Otherwise the items reach the user's collator with all their columns, as they would under `Trainer`.
+        if columns and (stock or not keep_columns):
+            if self.inputs & columns.keys():
+                numbers = {key for key, value in columns.items() if keep_columns and isinstance(plain(value), Real)}
+                self._kept = self.inputs | numbers | set(LABEL_KEYS)
+            else:
+                self.encoder = Encoder(
+                    model, processor, raw_columns({k: columns[k] for k in columns if k not in LABEL_KEYS})
+                )
+        # The user's collator may make or change the labels, so it gets the real ones, and its own are used.
+        self._hides_labels = stock or self.encoder is not None
+        if not self._hides_labels and isinstance(columns.get(self._label_key), str):
+            # Names are matched here, unless the collator insists on mapping them itself.
+            self._hides_labels = True
+            try:
+                self([first])
+            except (KeyError, ValueError, TypeError, AttributeError):
+                self._hides_labels = False
+
+    def __call__(self, items: list[Any]) -> Batch:
+        """All tensors but the labels."""
+        return {
+            key: value
+            for key, value in self._collated(items).items()
+            if key not in LABEL_KEYS and torch.is_tensor(value)
+        }
+
+    def labels(self, items: list[Any]) -> list[Any]:
+        """One for each item, or none at all."""
+        given = [plain(item.get(self._label_key)) for item in items] if self._label_key else []
+        return given if self._hides_labels or None in given else plain(self._collated(items).get("labels", given))
+
+    def _collated(self, items: list[Any]) -> Mapping[str, Any]:
+        if self.encoder:
+            return self.encoder(items)
+        if self._kept is not None:
+            items = [{key: item[key] for key in item if key in self._kept} for item in items]
+        if self._hides_labels and self._label_key:
+            items = [{**item, self._label_key: 0} for item in items]
+        return self._collator(items)
