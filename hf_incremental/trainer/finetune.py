@@ -73,6 +73,11 @@ class FinetuneTask:
         self.shutoff = self._shutoff()
 
     @property
+    def needs_loop(self) -> bool:
+        """Rows of one label hold no counter-example. All that they could teach the encoder is to always answer it."""
+        return not self._setting.config.realign_head or len(self.labels.unique()) > 1
+
+    @property
     def id(self) -> str:
         """Tells this task's intermediate checkpoints from those that another left in the same folder."""
         parent = self._state.id if self._state else ""
@@ -112,7 +117,8 @@ class FinetuneTask:
             return statistics
         logging.getLogger(__name__).warning(
             f"The model has no incremental state, so its {len(self._old):,} labels are kept from generated stand-ins. "
-            "Real rows of them, added to a task, keep them better."
+            "They can lose much to a new label of quite another kind: measure them on evaluation rows, and add any "
+            "old rows that you still have to the task."
         )
         setting = self._setting
         with setting.autocast():

@@ -102,11 +102,9 @@ class IncrementalTrainer(Trainer):
             self.model = self.call_model_init(trial).to(self.args.device)
             attach(self.model, find_state(self.model, self._state_source))
             self._task = None
+        start = time.time()
         if isinstance(self.model, SSFNModel):
-            start, (state, rows, setting) = time.time(), self._begin()
-            metrics = self._record(*learn_in_closed_form(self.model, state, rows, setting))
-            self.log(speed_metrics("train", start, len(rows)) | metrics)
-            return TrainOutput(0, 0.0, self.state.log_history[-1])
+            return self._without_steps(self._record(*learn_in_closed_form(self.model, *self._begin())), start)
         if self._task and self._request != (id(self.train_dataset), self.incremental):
             # The task that was interrupted is not the one that is now asked for.
             self._snapshot.restore()
@@ -117,6 +115,8 @@ class IncrementalTrainer(Trainer):
             self._task = self._task or FinetuneTask(self.model, *self._begin())
             setattr(self.model.config, MARK, f"{UNFINISHED} {self._task.id}")
             check_resumable(resume_from_checkpoint, self.args.output_dir, self.model)
+            if not self._task.needs_loop:
+                return self._without_steps(self._finish(), start)
             with quickest_attention(self.model, self.args.bf16, self._task.rows.lengths.max()):
                 with self._training():
                     output = super().train(resume_from_checkpoint, trial, *args, **kwargs)
@@ -124,6 +124,11 @@ class IncrementalTrainer(Trainer):
         while self._deferred_saves:
             self.save_model(self._deferred_saves.pop())
         return output
+
+    def _without_steps(self, accuracies: dict[str, float], start: float) -> TrainOutput:
+        metrics = speed_metrics("train", start, self.history[-1]["rows"]) | accuracies
+        self.log(dict(metrics))
+        return TrainOutput(0, 0.0, metrics)
 
     @contextmanager
     def _undone_on_failure(self) -> Iterator[None]:

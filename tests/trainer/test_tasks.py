@@ -276,3 +276,10 @@ def test_lightly_trained_stock_classifiers_keep_their_labels(make_trainer, kind,
     assert before > 0.8
     assert tiny.accuracy(model, old) > before - 0.15
     assert tiny.accuracy(model, THIRD) > 0.7
+
+
+def test_one_label_without_counter_examples_leaves_the_encoder_alone(make_trainer, first_task):
+    model = tiny.load(first_task)
+    make_trainer(model, tiny.rows(THIRD), {"replay": "none"}).train()
+    assert tiny.same_weights(tiny.weights(model.bert), tiny.weights(tiny.load(first_task).bert))
+    assert tiny.accuracy(model, FIRST + THIRD) > 0.9
