@@ -11,6 +11,8 @@ from hf_incremental.errors import IncrementalError
 from hf_incremental.rows import Batch, Rows, sweep
 from hf_incremental.rows.labels import model_labels
 
+# As Transformers initialises most heads.
+FRESH_SPREAD = 0.02
 _UNTRAINED = "_incremental_untrained"
 
 
@@ -81,7 +83,7 @@ def set_head(model: Any, labels: Sequence[str], weight: Tensor, bias: Tensor | N
 def add_labels(model: Any, labels: Sequence[str]) -> list[str]:
     """Give a classifier an output for each name in `labels` that it lacks, and return those names.
 
-    Old labels keep their ids and logits. A new output cannot win before it has been trained.
+    Old labels keep their ids and logits. A new output starts a little below the mean of the old ones.
     """
     if isinstance(labels, str) or not all(isinstance(label, str) for label in labels):
         raise IncrementalError(f"Expected a list of label names, got {labels!r}.")
@@ -90,27 +92,25 @@ def add_labels(model: Any, labels: Sequence[str]) -> list[str]:
     added = [label for label in dict.fromkeys(labels) if label not in present]
 
     if added:
-        new_weight, new_bias = untrained_outputs(weight, bias, len(added))
+        new_weight, new_bias = fresh_outputs(weight, bias, len(added))
         set_head(model, known + added, torch.cat([weight, new_weight]), torch.cat([bias, new_bias]))
         note_untrained(model, added)
     return added
 
 
-def untrained_outputs(weight: Tensor, bias: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """Outputs that cannot win against the given ones, and that gradient descent can still train.
+def fresh_outputs(weight: Tensor, bias: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Outputs that start a little below the mean of the given ones.
 
-    Each is a weighted mean of the given outputs, a little lowered. The weights are random, because equal outputs
-    would give the encoder no gradient that tells their labels apart.
+    Each needs a direction of its own. Without one no features could make it win, and training would instead collapse
+    the encoder to bring the others down.
     """
-    shares = (torch.randn(count, len(weight), generator=torch.Generator().manual_seed(len(weight)))).softmax(1)
-    return shares @ weight, shares @ bias - 1
+    noise = torch.randn(count, weight.shape[1], generator=torch.Generator().manual_seed(len(weight)))
+    return weight.mean(0) + FRESH_SPREAD * noise, (bias.mean() - 1).repeat(count)
 
 
 def silenced(weight: Tensor, bias: Tensor, learned: Tensor) -> tuple[Tensor, Tensor]:
-    """A head in which only the `learned` outputs can win."""
-    weight, bias = weight.clone(), bias.clone()
-    weight[~learned], bias[~learned] = untrained_outputs(weight[learned], bias[learned], int((~learned).sum()))
-    return weight, bias
+    """A head in which only the `learned` outputs can win, because the others lie below their mean."""
+    return weight.where(learned[:, None], weight[learned].mean(0)), bias.where(learned, bias[learned].mean() - 1)
 
 
 @contextmanager

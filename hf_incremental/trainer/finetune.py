@@ -16,7 +16,16 @@ from hf_incremental.checkpoint.locate import learned_labels
 from hf_incremental.checkpoint.state import State
 from hf_incremental.config import DEFAULT_REPLAY_PER_LABEL, IncrementalConfig
 from hf_incremental.errors import DataError, IncrementalError
-from hf_incremental.heads.linear import add_labels, features_of, find_head, head_names, head_values, set_head, silenced
+from hf_incremental.heads.linear import (
+    add_labels,
+    features_of,
+    find_head,
+    fresh_outputs,
+    head_names,
+    head_values,
+    set_head,
+    silenced,
+)
 from hf_incremental.heads.realign import realigned_head
 from hf_incremental.heads.stand_ins import stand_in_features
 from hf_incremental.heads.statistics import LabelStatistics
@@ -101,7 +110,13 @@ class FinetuneTask:
 
     def _grow_head(self, labels: list[str]) -> None:
         model, known = self.model, model_labels(self.model)
-        if labels[: len(known)] == known:
+        if len(self._old):
+            # Outputs that an earlier task silenced start afresh, like those that are added.
+            old_weight, old_bias = (values[self._old] for values in head_values(model))
+            weight, bias = fresh_outputs(old_weight, old_bias, len(labels))
+            weight[self._old], bias[self._old] = old_weight, old_bias
+            set_head(model, labels, weight, bias)
+        elif labels[: len(known)] == known:
             add_labels(model, labels)
         else:
             weight = torch.randn(len(labels), find_head(model).in_features) * head_values(model)[0].std()
