@@ -97,7 +97,8 @@ def _reporting(fetch: Callable[[str], bytes], place: str) -> Callable[[str], byt
             return fetch(name)
         except OSError as error:
             raise CheckpointError(
-                f"{place}/{name} cannot be read: {error}\nThe model needs its incremental state to go on. Restore the "
+                f"{place}/{name} cannot be read: {error}\nThe model needs its incremental state to go on, which "
+                "`save_model` writes and `save_pretrained` does not. Restore the "
                 "file, name the state's folder with `incremental_state`, or set that to 'none' to go on without it."
             ) from None
 

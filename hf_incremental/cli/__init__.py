@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from contextlib import redirect_stdout
 from importlib import import_module
 
-from hf_incremental.cli.arguments import parse
+from hf_incremental.cli.arguments import parse, with_flags
 from hf_incremental.errors import IncrementalError
 
 MISTAKE = 2
@@ -23,7 +23,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             import_module(f"{__name__}.{arguments.command}").run(arguments, results)
         results.flush()
     except IncrementalError as error:
-        print(f"hf-incremental: error: {error}", file=sys.stderr)
+        print(f"hf-incremental: error: {with_flags(str(error))}", file=sys.stderr)
         return MISTAKE
     except KeyboardInterrupt:
         return INTERRUPTED

@@ -1,6 +1,7 @@
 """The command line. Options are described once, in the dataclasses that they fill."""
 
 import argparse
+import re
 from collections.abc import Sequence
 from dataclasses import fields
 from typing import Any, TypeVar, get_args
@@ -32,7 +33,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
                 metavar="DIR",
                 help="Where the checkpoint goes. It may be the model's folder.",
             )
-            one.add_argument("--overwrite", action="store_true", help="Replace a model in DIR that knows more.")
+            one.add_argument("--overwrite", action="store_true", help="Use DIR whatever it holds.")
         if reads:
             _add_fields(one.add_argument_group("reading data"), ReadOptions)
         return one
@@ -105,6 +106,12 @@ def _boolean(text: str) -> bool:
     if text.lower() not in ("true", "false"):
         raise argparse.ArgumentTypeError(f"expected true or false, got {text!r}")
     return text.lower() == "true"
+
+
+def with_flags(message: str) -> str:
+    """A message of the Python interface, with the settings that it names spelled as flags."""
+    names = "|".join([*(field.name for field in fields(IncrementalConfig)), "incremental_state", "base"])
+    return re.sub(f"`({names})`", lambda match: "--" + match[1].replace("_", "-"), message)
 
 
 def filled(options: type[Options], arguments: argparse.Namespace) -> Options:

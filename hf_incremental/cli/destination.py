@@ -3,17 +3,15 @@
 import argparse
 import json
 import os
-from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 from hf_incremental.checkpoint.locate import attached
 from hf_incremental.checkpoint.publish import HIDDEN, check_destination, current_version
 from hf_incremental.checkpoint.save import save_checkpoint
-from hf_incremental.checkpoint.state import FOLDER, MANIFEST
+from hf_incremental.checkpoint.state import FOLDER, MANIFEST, State
 from hf_incremental.errors import CheckpointError
-from hf_incremental.files.table import quoted
-from hf_incremental.rows.labels import model_labels
+from hf_incremental.trainer.row_sets import REMOVED
 
 
 class Destination:
@@ -39,23 +37,33 @@ class Destination:
                 f"{output} is not a checkpoint, and holds other files, such as {min(others)}. Name a new one."
             )
 
-    def check_replacement(self, labels: Collection[str], tasks: int) -> None:
-        """Refuse to replace another checkpoint by one that knows less, as a stale --model would."""
-        if self._free or not self._manifest.exists():
+    @property
+    def replaces(self) -> bool:
+        """Whether the folder holds another checkpoint than the one being continued."""
+        return not self._free and self._manifest.exists()
+
+    def check_replacement(self, state: State | None, upcoming: str | None = None) -> None:
+        """Refuse to undo what the checkpoint there has learned or forgotten, as a stale --model would.
+        `upcoming` is the digest of a task that `state` is about to learn."""
+        if not self.replaces:
             return
+        kept = (_steps(state.tasks, state.ssfn) if state else set()) | {upcoming}
         try:
             manifest = json.loads(self._manifest.read_bytes())
-            lost, more = set(manifest["labels"]).difference(labels), len(manifest["tasks"]) > tasks
+            lost = _steps(manifest["tasks"], manifest["ssfn"]) - kept
         except (ValueError, KeyError, TypeError):
-            lost, more = set(), True
-        if lost or more:
-            what = f"the labels {quoted(sorted(lost), 5)}" if lost else "later tasks"
+            lost = {"unreadable"}
+        if lost:
             raise CheckpointError(
-                f"The checkpoint in {self.path} has {what}, which would be lost. To continue it, name it as --model. "
-                "To replace it, pass --overwrite."
+                f"The checkpoint in {self.path} has learned or forgotten rows that the new one has not, and that "
+                "would be lost. To continue it, name it as --model. To replace it, pass --overwrite."
             )
 
     def save(self, model: Any, processor: Any) -> None:
-        state = attached(model)
-        self.check_replacement(model_labels(model), len(state.tasks) if state else 0)
+        self.check_replacement(attached(model))
         save_checkpoint(model, processor, self.path)
+
+
+def _steps(tasks: list[dict[str, Any]], ssfn: dict[str, Any]) -> set[str | None]:
+    removed = (f"{REMOVED} {digest}" for digest, status in ssfn.get("digests", {}).items() if status == REMOVED)
+    return {*(task["digest"] for task in tasks), *removed}

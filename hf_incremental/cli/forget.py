@@ -6,7 +6,7 @@ from typing import TextIO
 from hf_incremental.cli.arguments import filled
 from hf_incremental.cli.destination import Destination
 from hf_incremental.cli.models import ModelSource
-from hf_incremental.cli.summary import tell
+from hf_incremental.cli.summary import counted, tell
 from hf_incremental.edit.labels import retire_label
 from hf_incremental.edit.sums import forget_rows
 from hf_incremental.files import ReadOptions, read_examples
@@ -22,8 +22,11 @@ def run(arguments: argparse.Namespace, results: TextIO) -> None:
         options, target = filled(ReadOptions, arguments), task_type(model).file_target
         examples = read_examples(arguments.data, options, known_labels=model_labels(model), target=target)
         tell(examples.notes)
+        before = model_labels(model)
         forget_rows(model, examples.rows, processor, progress="Removing")
-        report = f"Removed {len(examples.rows):,} rows."
+        report = f"Removed {counted(len(examples.rows))}."
+        if emptied := sorted(set(before) - set(model_labels(model))):
+            report += f" No rows are left of {quoted(emptied)}."
     else:
         for label in dict.fromkeys(arguments.label):
             retire_label(model, label)

@@ -20,8 +20,11 @@ from hf_incremental.cli.summary import summary, tell
 from hf_incremental.config import IncrementalConfig, check_range
 from hf_incremental.errors import IncrementalError
 from hf_incremental.files import ReadOptions, read_examples
-from hf_incremental.rows.labels import model_labels, placeholder
+from hf_incremental.rows import DatasetRows
+from hf_incremental.rows.labels import model_labels
+from hf_incremental.ssfn.model import SSFNModel
 from hf_incremental.tasks import TASK_TYPES, TaskType, task_type
+from hf_incremental.trainer.row_sets import RowSet
 from hf_incremental.trainer.trainer import IncrementalTrainer
 
 DEFAULTS = {
@@ -59,8 +62,12 @@ def run(arguments: argparse.Namespace, results: TextIO) -> None:
         training, evaluation = read(arguments.train, known_labels=known), None
         tell(training.notes)
         new = {label for target in training.rows["label"][:] for label in kind.labels_of(target)}.difference(known)
-        labels, state = [*known, *sorted(new)], attached(model)
-        destination.check_replacement(labels or [placeholder(0)], 1 + len(state.tasks if state else ()))
+        labels = [*known, *sorted(new)]
+        if destination.replaces:
+            rows = DatasetRows(training.rows, model, processor)
+            destination.check_replacement(attached(model), RowSet(rows, kind.targets(rows, known)).digest)
+        if isinstance(model, SSFNModel) and (idle := _idle_flags(arguments.training_flags)):
+            tell([f"The SSFN head takes no training steps, so {', '.join(idle)} had no effect. See --method."])
         if arguments.eval:
             evaluation = read(arguments.eval, known_labels=labels, default_split="test", training=False)
             tell(evaluation.notes)
@@ -84,7 +91,7 @@ def run(arguments: argparse.Namespace, results: TextIO) -> None:
             trainer.add_callback(_Bar)
         trainer.train(args.resume_from_checkpoint)
         destination.save(model, processor)
-    print(summary(trainer.history, output), file=results)
+    print(summary(trainer.history, isinstance(model, SSFNModel), output), file=results)
 
 
 def _load(arguments: argparse.Namespace, output: Path) -> tuple[Any, Any]:
@@ -102,6 +109,12 @@ def _load(arguments: argparse.Namespace, output: Path) -> tuple[Any, Any]:
             )
         tell([f"Only the encoder of {source.name} is used. The new head does not have its labels."])
     return source.load_with_new_ssfn_head()
+
+
+def _idle_flags(flags: list[str]) -> list[str]:
+    """The training flags that set neither the device, the precision nor the progress bars."""
+    given = (flag.partition("=")[0].replace("_", "-") for flag in flags if flag.startswith("--"))
+    return [flag for flag in given if flag not in ("--use-cpu", "--bf16", "--fp16", "--disable-tqdm")]
 
 
 def _task_type(model: Any, flag: str | None) -> TaskType:

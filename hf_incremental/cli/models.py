@@ -84,7 +84,8 @@ class ModelSource:
         try:
             return kind.from_pretrained(self._place, revision=self._revision, trust_remote_code=False, **options)
         except Exception as error:  # A damaged file surfaces as whatever its parser happens to raise.
-            raise CheckpointError(f"The model {self.name} cannot be loaded: {error}") from None
+            where = "" if Path(self.name).exists() else "No folder of that name exists, and the Hub gave: "
+            raise CheckpointError(f"The model {self.name} cannot be loaded. {where}{error}") from None
 
 
 def bfloat16_is_native() -> bool:

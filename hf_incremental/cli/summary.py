@@ -13,6 +13,10 @@ def tell(notes: Iterable[str]) -> None:
         print(note, file=sys.stderr)
 
 
+def counted(rows: int) -> str:
+    return f"{rows:,} row{'s' * (rows != 1)}"
+
+
 def figure(measured: dict[str, Any]) -> tuple[str, str]:
     """The name of a task type's main figure, and its value."""
     rows = f"on {measured['rows']:,} rows"
@@ -21,7 +25,7 @@ def figure(measured: dict[str, Any]) -> tuple[str, str]:
     return "Accuracy", f"{measured['accuracy']:.2%} {rows}" + (f", F1 {measured['f1']:.2%}" if "f1" in measured else "")
 
 
-def summary(history: Sequence[dict[str, Any]], output: Path) -> str:
+def summary(history: Sequence[dict[str, Any]], ssfn: bool, output: Path) -> str:
     task = history[-1]
     added, measured = task["labels_added"], task["evaluation"]
     lines = {
@@ -39,5 +43,6 @@ def summary(history: Sequence[dict[str, Any]], output: Path) -> str:
         lines.update([figure(measured)])
     if left_out := measured.get("trained_rows_left_out"):
         lines["Left out"] = f"{left_out:,} rows of --eval, which were trained on"
-    title = f"Task {len(history)} learned from {task['rows']:,} rows, and saved to {output}"
+    method = "the SSFN head" if ssfn else "fine-tuning"
+    title = f"Task {len(history)} learned from {counted(task['rows'])} by {method}, and saved to {output}"
     return "\n".join([title, *(f"  {name + ':':<15}{text}" for name, text in lines.items())])

@@ -1,7 +1,7 @@
 """Add and subtract the summed statistics of SSFN heads."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -28,6 +28,9 @@ def forget_rows(
     state = _ssfn_state(model, "Rows can be removed only from", "A fine-tuned model can retire a whole label.")
     rows, learner = DatasetRows(dataset, model, processing_class, data_collator), open_learner(model, state)
     targets = task_type(model).targets(rows, model_labels(model))
+    named = {label for target in targets for label in task_type(model).labels_of(target)}
+    if unknown := named.difference(state.ssfn["learner"]["labels"]):
+        raise IncrementalError(f"The model has no rows labelled {min(unknown)!r}. Give labels their present names.")
     these, digests = RowSet(rows, targets), state.ssfn["digests"]
     if digests.get(these.digest) == REMOVED:
         raise IncrementalError("These rows were already removed, and would be subtracted twice. Nothing was changed.")
@@ -43,11 +46,12 @@ def forget_rows(
         )
 
 
-def merge_models(model: Any, others: Sequence[Any], base: Any = None) -> None:
+def merge_models(model: Any, others: Any, base: Any = None) -> None:
     """Make an SSFN model the one that its own rows and those of `others` would give together.
 
     If they all continued from one checkpoint, that is the `base`, whose rows then count once.
     """
+    others = [others] if isinstance(others, torch.nn.Module) else list(others)
     refusal = "Merging works only on", "Teach one model the other's rows."
     state, theirs = _ssfn_state(model, *refusal), [_ssfn_state(other, *refusal) for other in others]
     start = None if base is None else _ssfn_state(base, *refusal)
@@ -62,7 +66,7 @@ def merge_models(model: Any, others: Sequence[Any], base: Any = None) -> None:
         if changes & changed.items():
             raise IncrementalError(
                 "Two of the models have learned or removed the same rows, which would count twice. Name the latest "
-                "checkpoint that they share as the base."
+                "checkpoint that they share as `base`."
             )
         missing = set(start.labels if start else ()) - set(own.ssfn["learner"]["labels"])
         if missing and REMOVED not in dict(changes).values():

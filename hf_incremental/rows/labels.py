@@ -14,6 +14,8 @@ from hf_incremental.files.labels import MAX_LABELS
 from hf_incremental.files.table import quoted
 from hf_incremental.rows.sources import DatasetRows
 
+logger = logging.getLogger(__name__)
+
 
 def model_labels(model: Any) -> list[str]:
     """The names of a model's outputs, in order."""
@@ -97,6 +99,11 @@ def labels_after(rows: DatasetRows, known: Sequence[str], learned: bool) -> list
     either a meaning (`learned`) or a name."""
     if isinstance(require_labels(rows)[0], int):
         names = single_labels(rows, known)
+        if learned and not is_placeholder(names[0]) and not names[0].isdecimal():
+            logger.warning(
+                f"Integer labels are the model's own ids, so {require_labels(rows)[0]} is {names[0]!r}. If the rows "
+                "are numbered otherwise, give their labels by name."
+            )
         return list(
             dict.fromkeys(
                 [*known, *map(namer(known), range(len(known), max(require_labels(rows)) + 1)), *sorted(set(names))]
@@ -109,8 +116,11 @@ def labels_after(rows: DatasetRows, known: Sequence[str], learned: bool) -> list
     else:
         new = present.difference(known)
         labels = [*known, *(name for name in rows.label_names or in_order(new) if name in new)]
-        if new == present and (all(map(is_placeholder, known)) if learned else len(rows.label_names) == len(known)):
-            logging.getLogger(__name__).warning(
+        folded = {name.strip().casefold() for name in known}
+        if alike := [name for name in in_order(new) if name.strip().casefold() in folded]:
+            logger.warning(f"{quoted(alike, 5)} differ from known labels only by case or spaces, and are added as new.")
+        elif new == present and (all(map(is_placeholder, known)) if learned else len(rows.label_names) == len(known)):
+            logger.warning(
                 f"Labels are matched by name, so {quoted(in_order(new), 5)} are added beside the model's "
                 f"{quoted(known, 5)}. If they are the same labels, give the model these names first."
             )

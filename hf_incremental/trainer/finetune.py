@@ -1,7 +1,6 @@
 """One task of fine-tuning: what happens before the training loop, what is added to its loss, and what follows."""
 
 import copy
-import hashlib
 import logging
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -40,7 +39,8 @@ from hf_incremental.replay.fdr import FractionalDataRetention
 from hf_incremental.replay.schedule import replay_draws
 from hf_incremental.replay.selection import RandomRows, Selection
 from hf_incremental.rows import DatasetRows
-from hf_incremental.rows.labels import labels_after, model_labels
+from hf_incremental.rows.labels import labels_after, model_labels, single_labels
+from hf_incremental.trainer.row_sets import RowSet
 from hf_incremental.trainer.setting import Setting
 
 IMPORTANCE_ROWS = 256
@@ -68,6 +68,7 @@ class FinetuneTask:
         remembered = self._remembered(new)
         self._grow_head(labels)
         self.rows, self.labels = self._buffer.joined(model, new)
+        self.digest = RowSet(new, single_labels(new, labels)).digest
         self.draws = len(self._buffer) if self._buffer.selection.appends else replay_draws(len(new), len(self._buffer))
 
         self._statistics = remembered.grown(model.config.num_labels)
@@ -89,10 +90,7 @@ class FinetuneTask:
     @property
     def id(self) -> str:
         """Tells this task's intermediate checkpoints from those that another left in the same folder."""
-        parent = self._state.id if self._state else ""
-        return hashlib.sha256(
-            parent.encode() + self.rows.lengths.tobytes() + self.labels.numpy().tobytes()
-        ).hexdigest()[:16]
+        return f"{self._state.id if self._state else 'first'} {self.digest}"
 
     def _plan_labels(self, new: DatasetRows) -> list[str]:
         model = self.model

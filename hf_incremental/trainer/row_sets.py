@@ -1,4 +1,4 @@
-"""Recognise rows that an SSFN head has learned, from a record whose size does not depend on their number."""
+"""Recognise rows that a model has learned, from a record whose size does not depend on their number."""
 
 import hashlib
 import json

@@ -199,7 +199,7 @@ class IncrementalTrainer(Trainer):
 
     def _finish(self) -> dict[str, float]:
         assert self._task
-        metrics = self._record(self._task.finish(), {"rows": len(self._task.rows.new)})
+        metrics = self._record(self._task.finish(), {"rows": len(self._task.rows.new), "digest": self._task.digest})
         self._task = None
         del self._snapshot
         return metrics

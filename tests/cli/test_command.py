@@ -154,12 +154,15 @@ def test_pipeline_needs_neither_this_package_nor_the_state(first_task, tmp_path)
     assert python("-c", script, folder).stdout == "cloud\n"
 
 
-def test_a_checkpoint_that_knows_more_is_replaced_only_on_request(command, write, encoder, first_task, tmp_path):
+def test_a_checkpoint_that_knows_more_is_replaced_only_on_request(command, write, first_task, tmp_path):
+    """Continuing it, or doing its last task again, loses nothing. Another task from its parent would."""
     folder = shutil.copytree(first_task, tmp_path / "model")
-    flags = ["learn", "--train", write("new.csv", tiny.rows(SECOND)), "--output", folder, "--model"]
-    done = command(*flags, encoder)
-    assert (done.status, "'apple'" in done.err, contents(folder)) == (2, True, contents(first_task))
-    assert [command(*flags, *more).status for more in ([first_task], [first_task], [encoder, "--overwrite"])] == [0] * 3
+    flags = ["learn", "--model", first_task, "--output", folder, "--train"]
+    march, april = (write(f"{seed}.csv", tiny.rows(FIRST, seed=seed)) for seed in (3, 4))
+    assert [command(*flags, march).status for _ in range(2)] == [0, 0]
+    before, done = contents(folder), command(*flags, april)
+    assert (done.status, "--overwrite" in done.err, "Reading" in done.err, contents(folder)) == (2, True, False, before)
+    assert command(*flags, april, "--overwrite").status == 0
 
 
 def test_weights_with_a_tensor_missing_are_refused(command, write, first_task, tmp_path):
