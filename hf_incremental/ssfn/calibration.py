@@ -9,12 +9,15 @@ import math
 import torch
 from torch import Tensor
 
+from hf_incremental.ssfn.network import unit_length
+
 # Scores count linearly below this size and logarithmically above it.
 _KNEE = 0.2
 # Ridge shrinks a label's scores noticeably until it has about this many rows.
 _ENOUGH_ROWS = 100
 _GAIN_POWER = 0.72
 _RARE_GAIN, _RIVAL_PENALTY = 2.0, 2.0
+_NEAREST_MEAN_SHARE = 0.25
 # Keeps the logits finite where the rows are fitted perfectly.
 _LEAST_ERROR = 0.02
 # Real scores have heavier tails than Gaussian ones, which this much added variance stands for.
@@ -23,11 +26,14 @@ _TAIL_VARIANCE = 0.06
 _MIDPOINT_SHARE = 0.75
 
 
-def balanced(weight: Tensor, bias: Tensor, counts: Tensor, means: Tensor) -> tuple[Tensor, Tensor]:
+def balanced(
+    weight: Tensor, bias: Tensor, counts: Tensor, means: Tensor, input_variances: Tensor
+) -> tuple[Tensor, Tensor]:
     """An output layer in which labels with few rows can win, given each label's row count and mean nodes.
 
     Each label's scores get a gain, which is one for the average row. A rare label's score also counts against the
-    labels that score on its own rows: they are the ones that take its unseen rows.
+    labels that score on its own rows: they are the ones that take its unseen rows. And where there are rare
+    labels, nearness to a label's mean input counts too, which a few rows estimate better than least-squares weights.
     """
     gains = (1 + _ENOUGH_ROWS / counts) ** _GAIN_POWER
     gains *= counts.sum() / (gains * counts).sum()
@@ -35,7 +41,13 @@ def balanced(weight: Tensor, bias: Tensor, counts: Tensor, means: Tensor) -> tup
     rivals = means[rare] @ weight.T + bias
     rivals[range(len(rare)), rare] = 0
     penalty = _RIVAL_PENALTY * (gains[rare] - _RARE_GAIN) * rivals.T
-    return gains[:, None] * weight - penalty @ weight[rare], gains * bias - penalty @ bias[rare]
+    weight, bias = gains[:, None] * weight - penalty @ weight[rare], gains * bias - penalty @ bias[rare]
+    inputs = means[:, : len(input_variances)]
+    share = _NEAREST_MEAN_SHARE * (gains.max() - _RARE_GAIN).clamp(0, 1)
+    spread = input_variances.sum().sqrt()
+    toward = share * unit_length(inputs - inputs.mean(0)) / spread.where(spread > 0, 1)
+    weight[:, : inputs.shape[1]] += toward
+    return weight, bias - toward @ inputs.mean(0)
 
 
 def error_share(held_out: Tensor, variance: Tensor) -> Tensor:

@@ -129,7 +129,9 @@ class ExactLearner(Learner):
         )
         weight, bias, counts = solution.weight, solution.bias, statistics.moments[:, 0]
         if self.problem_type == SINGLE_LABEL:
-            weight, bias = balanced(weight, bias, counts, statistics.cross[:, : weight.shape[1]] / counts[:, None])
+            means = statistics.cross[:, : weight.shape[1]] / counts[:, None]
+            variances = statistics.scatter.diagonal()[: full.ends[0]].clamp_min(0) / statistics.rows
+            weight, bias = balanced(weight, bias, counts, means, variances)
         matrices = self._calibrated(
             weight,
             bias,
