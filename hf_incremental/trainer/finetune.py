@@ -157,7 +157,8 @@ class FinetuneTask:
 
     def _distillation(self, statistics: LabelStatistics) -> Callable[[list[int], Tensor], Tensor] | None:
         kind = self._setting.config.distill
-        if kind == "features":
+        # A fresh head that only gradient descent trains cannot read features that are held at their pretrained scale.
+        if kind == "features" and (len(self._old) or self._setting.config.realign_head):
             return FeatureDistillation(self._before, statistics, find_head(self.model).weight.device)
         if kind == "logits" and len(self._old):
             return LogitDistillation(self._before, find_head(self.model), self._old)
