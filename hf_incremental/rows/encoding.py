@@ -67,11 +67,8 @@ class Encoder:
         )
         return Padding().join([{key: tensor[0] for key, tensor in clip.items()} for clip in clips])
 
-    def lengths(self, items: Sequence[Item]) -> list[int]:
-        """Tokens in each text. Images and audio count as equally long, which spares decoding them twice."""
-        if not self.is_text:
-            return [0] * len(items)
-        return [len(ids) for ids in self._tokenize(items, padding=False)["input_ids"]]
+    def token_ids(self, items: Sequence[Item]) -> list[list[int]]:
+        return self._tokenize(items, padding=False)["input_ids"]
 
     def _tokenize(self, items: Sequence[Item], padding: bool) -> Any:
         texts = [[item[column] for item in items] for column in self.columns]

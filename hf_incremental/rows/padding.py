@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
@@ -40,8 +41,15 @@ def split(batch: Batch) -> list[Batch]:
 
 def identity(row: Batch) -> bytes:
     """Equal for two rows exactly when the model sees the same example in them."""
-    keys = ["input_ids"] if "input_ids" in row else sorted(row.keys() - {MASK})
-    return hashlib.sha256(b"".join(row[key].double().numpy().tobytes() for key in keys)).digest()[:16]
+    if "input_ids" in row:
+        return token_identity(row["input_ids"].numpy())
+    return hashlib.sha256(
+        b"".join(row[key].double().numpy().tobytes() for key in sorted(row.keys() - {MASK}))
+    ).digest()[:16]
+
+
+def token_identity(ids: Any) -> bytes:
+    return hashlib.sha256(np.asarray(ids, dtype="<i8").tobytes()).digest()[:16]
 
 
 @dataclass(frozen=True)

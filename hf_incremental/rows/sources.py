@@ -11,7 +11,7 @@ import torch
 from hf_incremental.errors import DataError
 from hf_incremental.rows.collation import LABEL_KEYS, Collation, Collator, plain
 from hf_incremental.rows.encoding import Encoder
-from hf_incremental.rows.padding import MASK, Batch, Padding, identity, split, trim
+from hf_incremental.rows.padding import MASK, Batch, Padding, identity, split, token_identity, trim
 
 STORED_NOTES = ("label", "weight", "text", "text_pair")
 _SCAN_ROWS = 256
@@ -54,6 +54,7 @@ class DatasetRows:
         self._encoder = self._collation.encoder
         self.label_names: list[str] = []
         """All names of a `ClassLabel`, with rows or not."""
+        self._identities: list[bytes] = []
         self.labels, self.lengths = self._scan()
 
     def __len__(self) -> int:
@@ -75,6 +76,8 @@ class DatasetRows:
     @cached_property
     def identities(self) -> list[bytes]:
         """A digest of each row's inputs."""
+        if self._identities:
+            return self._identities
         starts = range(0, len(self), _SCAN_ROWS)
         order = np.argsort(self.lengths, kind="stable").tolist()
         found = [identity(row) for start in starts for row in split(self.batch(order[start : start + _SCAN_ROWS]))]
@@ -106,7 +109,10 @@ class DatasetRows:
             items = self._items(range(start, min(start + _SCAN_ROWS, len(self))))
             if self._encoder:
                 self._require_inputs(items, start, self._encoder)
-                lengths += self._encoder.lengths(items)
+            if self._encoder and self._encoder.is_text:
+                texts = self._encoder.token_ids(items)
+                lengths += map(len, texts)
+                self._identities += map(token_identity, texts)
             else:
                 lengths += map(_length, items)
             labels += self._collation.labels(items)

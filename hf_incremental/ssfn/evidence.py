@@ -11,6 +11,8 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from hf_incremental.ssfn.products import cholesky_in_place
+
 # Powers of ten, for features of unit length.
 _FIRST_EXPONENT, _STEP, _LARGEST_EXPONENT = -0.5, 0.5, 6.0
 
@@ -32,10 +34,9 @@ class LeastSquares:
         """Factor ``Y Yᵀ + η I``; ``None`` if ``ridge`` is too small to outweigh the rounding in ``gram``."""
         shifted = self.gram.clone()
         shifted.diagonal().add_(ridge)
-        # The transpose is in the order that LAPACK works in, which spares a copy.
-        upper, failed = torch.linalg.cholesky_ex(shifted.T, upper=True)
-        if failed:
+        if not cholesky_in_place(shifted):
             return None
+        upper = shifted.T
         whitened = torch.linalg.solve_triangular(upper.T, self.cross.to(upper.dtype), upper=False)
         return RidgeFit(self, ridge, upper, whitened)
 
