@@ -9,7 +9,8 @@ _BLOCK = 384
 
 
 def inner(left: Tensor, right: Tensor) -> Tensor:
-    """``left @ right.T``. On AMD processors oneDNN takes half the time of torch's default, MKL."""
+    """``left @ right.T``. On AMD processors oneDNN takes half the time of MKL, the default, but it rounds more:
+    too much for the stored sums, which must not show the order of the rows."""
     plain = left.is_cpu and left.dtype == torch.float32 and not (left.requires_grad or right.requires_grad)
     if not (plain and min(*left.shape, len(right)) >= _LARGE and torch.backends.mkldnn.is_available()):
         return left @ right.T

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from hf_incremental.errors import CheckpointError
-from hf_incremental.ssfn.products import inner
 
 # The scatter matrix is summed in strips of this height, up to the diagonal, which halves the work.
 _STRIP = 512
@@ -49,10 +48,10 @@ class Statistics:
         """Add a batch. ``targets`` has a column for each of ``labels``; the other labels' targets are zero."""
         precise = nodes.double()
         total = precise.sum(0)
-        centred = (nodes - (total / len(nodes)).to(nodes.dtype)).T.contiguous()
+        centred = nodes - (total / len(nodes)).to(nodes.dtype)
         for start in range(0, nodes.shape[1], _STRIP):
             stop = start + _STRIP
-            self.scatter[start:stop, :stop] += inner(centred[start:stop], centred[:stop])
+            self.scatter[start:stop, :stop].addmm_(centred[:, start:stop].T, centred[:, :stop])
         self._add_totals(len(nodes), total)
         moments = torch.stack([targets.sum(0), targets.square().sum(0)], dim=1)
         self._add_labels(labels, targets.T @ precise, moments)
