@@ -24,14 +24,17 @@ MANIFEST = "manifest.json"
 REPLAY = "replay.parquet"
 TENSOR_FILES = {"importance.safetensors": "importance", "statistics.safetensors": "statistics"}
 STATE_FILES = (MANIFEST, REPLAY, *TENSOR_FILES)
-_DESCRIBED = ("method", "labels", "settings", "tasks", "fingerprint", "ssfn")
+_DESCRIBED = ("method", "task", "labels", "settings", "tasks", "fingerprint", "ssfn")
 
 
 @dataclass
 class State:
     method: str
     """Either "finetune" or "ssfn"."""
+    task: str
+    """The task type, as `--task` names it."""
     labels: list[str]
+    """Empty for a language model."""
     settings: dict[str, Any]
     tasks: list[dict[str, Any]]
     fingerprint: list[str]

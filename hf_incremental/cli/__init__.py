@@ -20,7 +20,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         # Libraries print their progress to stdout, which is for results alone.
         with redirect_stdout(sys.stderr):
-            import_module(f"{__name__}.{arguments.command}").run(arguments, results)
+            status = import_module(f"{__name__}.{arguments.command}").run(arguments, results)
         results.flush()
     except IncrementalError as error:
         print(f"hf-incremental: error: {with_flags(str(error))}", file=sys.stderr)
@@ -30,4 +30,5 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:
         # As with `| head`. Python would complain again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), results.fileno())
-    return 0
+        return 0
+    return status or 0

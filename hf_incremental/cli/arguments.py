@@ -7,6 +7,8 @@ from dataclasses import fields
 from typing import Any, TypeVar, get_args
 
 from hf_incremental import __version__
+from hf_incremental.cli.push_flags import add_push_flags
+from hf_incremental.cli.report_flags import add_report_flags
 from hf_incremental.config import IncrementalConfig
 from hf_incremental.read_options import ReadOptions
 
@@ -66,6 +68,14 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     evaluate = command("evaluate", "Measure accuracy on labelled rows.", saves=False)
     evaluate.add_argument("--data", required=True, help="The rows.")
     evaluate.add_argument("--json", action="store_true", help="Write the figures as JSON.")
+
+    evaluate.add_argument("--baseline", metavar="OLD", help="An earlier model, to compare with on its labels.")
+    evaluate.add_argument(
+        "--max-drop", type=float, metavar="X", help="Exit with 1 if accuracy on OLD's labels fell by more than X."
+    )
+
+    add_report_flags(command("report", "Show what each task kept and lost.", reads=False, saves=False))
+    add_push_flags(command("push", "Upload a checkpoint to the Hub, in one commit.", reads=False, saves=False))
 
     merge = command(
         "merge", "Combine SSFN checkpoints into the model of all their rows.", reads=False, nargs="+", action="extend"

@@ -35,7 +35,8 @@ def solved(
     ssfn = {"digests": digests or (state and state.ssfn["digests"]), "chosen": chosen, "learner": learner.metadata()}
     tasks = state.tasks if state else []
     labels, settings = model_labels(model), asdict(model.settings)
-    return State("ssfn", labels, settings, tasks, fingerprint(model), ssfn, statistics=learner.tensors())
+    kind = task_type(model).flag
+    return State("ssfn", kind, labels, settings, tasks, fingerprint(model), ssfn, statistics=learner.tensors())
 
 
 def feed(

@@ -198,6 +198,7 @@ class FinetuneTask:
             buffer.keep(self.model, self.rows, self.labels, after, trim=config.replay_per_label is not None)
         return State(
             method="finetune",
+            task="classification",
             labels=model_labels(self.model),
             settings=asdict(config) | {"replay_per_label": self._budget},
             tasks=self._state.tasks if self._state else [],

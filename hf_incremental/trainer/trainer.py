@@ -16,8 +16,7 @@ from transformers import Trainer, set_seed
 from transformers.trainer_utils import TrainOutput, speed_metrics
 
 from hf_incremental.checkpoint.locate import MARK, UNFINISHED, attach, attached, find_state, learned_labels
-from hf_incremental.checkpoint.save import save_checkpoint, write_model
-from hf_incremental.checkpoint.state import FOLDER, State
+from hf_incremental.checkpoint.state import State
 from hf_incremental.config import IncrementalConfig
 from hf_incremental.errors import DataError, IncrementalError
 from hf_incremental.files.table import quoted
@@ -31,6 +30,7 @@ from hf_incremental.tasks import task_type
 from hf_incremental.trainer.closed_form import learn_in_closed_form
 from hf_incremental.trainer.finetune import FinetuneTask
 from hf_incremental.trainer.loaders import POSITIONS, loader
+from hf_incremental.trainer.publishing import Publishing
 from hf_incremental.trainer.retention import Retention
 from hf_incremental.trainer.safety import FiniteLoss, Optimizers, Snapshot, check_resumable
 from hf_incremental.trainer.setting import Setting
@@ -39,7 +39,7 @@ from hf_incremental.trainer.tuning import quickest_attention, without_dropout
 logger = logging.getLogger(__name__)
 
 
-class IncrementalTrainer(Trainer):
+class IncrementalTrainer(Publishing, Trainer):
     """A `Trainer` whose every `train()` is one task: it learns `train_dataset` and keeps what the model knew.
 
     It takes all of `Trainer`'s arguments, and two more. `incremental` holds the settings. `incremental_state` names
@@ -265,28 +265,3 @@ class IncrementalTrainer(Trainer):
             if unknown := {label for target in targets for label in kind.labels_of(target)}.difference(names):
                 logger.warning(f"The model lacks the labels {quoted(sorted(unknown))}, and the loss leaves them out.")
         return self.accelerator.prepare(loader(rows, labels, self.args, self.args.eval_batch_size))
-
-    def save_model(self, output_dir: str | os.PathLike[str] | None = None, _internal_call: bool = False) -> None:
-        """Save the model, its processor and its incremental state, whole or not at all."""
-        folder = Path(self.args.output_dir if output_dir is None else output_dir)
-        processor = self.processing_class or getattr(self.data_collator, "tokenizer", None)
-        if self.is_in_train:
-            # A callback's save at the end, or over a checkpoint, waits until there is a state to go with the weights.
-            if not _internal_call and (self.control.should_training_stop or (folder / FOLDER).exists()):
-                self._deferred_saves.add(folder)
-            else:
-                write_model(self.model, processor, folder, resumable=True)
-            return
-        if self._task:
-            self._finish()
-        save_checkpoint(self.model, processor, folder)
-
-    def init_hf_repo(self, token: str | None = None) -> None:
-        self.push_to_hub()
-
-    def push_to_hub(self, *args: Any, **kwargs: Any) -> None:
-        """Refused, because `Trainer` would upload the replay rows to a public repository."""
-        raise IncrementalError(
-            "IncrementalTrainer does not push to the Hub, because a checkpoint holds raw replay rows. Call "
-            "`save_model`, and upload that folder to a private repository."
-        )
