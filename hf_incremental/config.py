@@ -94,6 +94,12 @@ class IncrementalConfig:
     ssfn_width: int | None = _option(None, "Random nodes in each layer of a new SSFN head.")
     forgetting_factor: float | None = _option(None, "The λ of the update 'lwf'. A larger one favours old labels.")
     allow_repeat: bool = _option(False, "Let an SSFN head learn a set of rows again, which doubles their weight.")
+    hub_rows: str = _choice(
+        "private",
+        "public",
+        "none",
+        help="Where a push may put the stored rows: in a private repository only, in a public one too, or nowhere.",
+    )
 
     def __post_init__(self) -> None:
         for option in fields(self):
@@ -115,6 +121,7 @@ class IncrementalConfig:
         """Fields that were set, but have no effect. An SSFN head does nothing that "none" turns off."""
         changed = [f.name for f in fields(self) if getattr(self, f.name) not in (f.default, "none")]
         idle = () if self.protect == "shutoff" else ("shutoff_mode", "shutoff_share", "alpha")
+        changed = [name for name in changed if name != "hub_rows"]
         return [name for name in changed if name in idle or (name in (*_SSFN_SETTINGS, "allow_repeat")) != ssfn]
 
     @property

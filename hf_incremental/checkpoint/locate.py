@@ -9,7 +9,7 @@ from huggingface_hub import constants
 from transformers.utils.hub import cached_file, resolve_revision
 
 from hf_incremental.checkpoint.publish import CONFIG, current_version, read_config
-from hf_incremental.checkpoint.state import FOLDER, MANIFEST, State
+from hf_incremental.checkpoint.state import FOLDER, MANIFEST, State, parse_manifest
 from hf_incremental.errors import CheckpointError
 from hf_incremental.heads.linear import trained_outputs
 from hf_incremental.rows.labels import model_labels
@@ -32,6 +32,10 @@ def attached(model: Any) -> State | None:
 
 def learned_labels(model: Any, state: State | None) -> list[str]:
     """The outputs that have been trained."""
+    if state and not state.labels:
+        return []
+    if state and state.method == "finetune" and "counts" not in state.statistics:
+        return state.labels
     if state and state.method == "finetune":
         return [label for label, count in zip(state.labels, state.statistics["counts"], strict=True) if count]
     return model_labels(model) if model.config.model_type == "ssfn" else trained_outputs(model)
@@ -61,6 +65,12 @@ def find_state(model: Any, source: str | os.PathLike[str] | None = None) -> Stat
     state = State.read(_reporting(fetch, place), place)
     state.check(model, f"in {place}")
     return state
+
+
+def read_manifest(name: str) -> dict[str, Any]:
+    """The checked manifest of a folder, or of a Hub id with an optional "@revision". No other file is read."""
+    place, fetch = _local(Path(name)) if Path(name).exists() else _on_hub(name, None)
+    return parse_manifest(_reporting(fetch, place)(MANIFEST), f"{place}/{MANIFEST}")
 
 
 def _state_folder(folder: Path) -> Path:

@@ -56,7 +56,8 @@ class State:
                 "state from one checkpoint, without `num_labels` or `ignore_mismatched_sizes`. To go on without the "
                 "state, set `incremental_state` to 'none'."
             )
-        for index, (stored, present) in enumerate(zip(self.labels, model_labels(model), strict=False)):
+        present_labels = model_labels(model) if self.labels else []
+        for index, (stored, present) in enumerate(zip(self.labels, present_labels, strict=False)):
             if stored != present:
                 raise CheckpointError(
                     f"Output {index} was learned as {stored!r}, but the model calls it {present!r}. Load the model "
@@ -83,7 +84,7 @@ class State:
     @classmethod
     def read(cls, fetch: Callable[[str], bytes], source: str) -> "State":
         """`fetch` gives the content of a file in the state's folder."""
-        manifest = _read_manifest(fetch(MANIFEST), f"{source}/{MANIFEST}")
+        manifest = parse_manifest(fetch(MANIFEST), f"{source}/{MANIFEST}")
         state = cls(**{key: manifest[key] for key in _DESCRIBED})
         # Only these names are ever opened, whatever a manifest lists.
         for name in manifest["checksums"].keys() & {REPLAY, *TENSOR_FILES}:
@@ -99,7 +100,7 @@ class State:
         return state
 
 
-def _read_manifest(content: bytes, name: str) -> dict[str, Any]:
+def parse_manifest(content: bytes, name: str) -> dict[str, Any]:
     try:
         manifest = dict(json.loads(content))
         newer = manifest["format_version"] > FORMAT_VERSION
