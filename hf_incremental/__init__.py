@@ -13,6 +13,12 @@ if TYPE_CHECKING:
     from hf_incremental.edit.sums import forget_rows, merge_models  # noqa: F401
     from hf_incremental.errors import CheckpointError, DataError, IncrementalError  # noqa: F401
     from hf_incremental.heads.linear import add_labels  # noqa: F401
+    from hf_incremental.metrics.transfer_modules import (  # noqa: F401
+        AverageAccuracy,
+        BackwardTransfer,
+        Forgetting,
+        ForwardTransfer,
+    )
     from hf_incremental.protect.fisher import compute_fisher  # noqa: F401
     from hf_incremental.protect.shutoff import FisherShutoffCallback  # noqa: F401
     from hf_incremental.replay.border_control import BorderControl  # noqa: F401
@@ -24,10 +30,14 @@ if TYPE_CHECKING:
 
 # Imported on first use, so that the command can answer `--help` without loading torch.
 _MODULES = {
+    "AverageAccuracy": "metrics.transfer_modules",
+    "BackwardTransfer": "metrics.transfer_modules",
     "BorderControl": "replay.border_control",
     "CheckpointError": "errors",
     "DataError": "errors",
     "FisherShutoffCallback": "protect.shutoff",
+    "Forgetting": "metrics.transfer_modules",
+    "ForwardTransfer": "metrics.transfer_modules",
     "FractionalDataRetention": "replay.fdr",
     "IncrementalConfig": "config",
     "IncrementalError": "errors",
