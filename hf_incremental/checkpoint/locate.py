@@ -1,33 +1,46 @@
 """Find the state that goes with a model: in memory, in its folder, or at its revision on the Hub."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 from huggingface_hub import constants
 from transformers.utils.hub import cached_file, resolve_revision
 
-from hf_incremental.checkpoint.publish import CONFIG, current_version, read_config
+from hf_incremental.checkpoint.containment import check_folder
+from hf_incremental.checkpoint.layout import ADAPTER_CONFIG, CONFIG, MARK, read_config
+from hf_incremental.checkpoint.notes import note_on
+from hf_incremental.checkpoint.publish import current_version
+from hf_incremental.checkpoint.reporting import reported
 from hf_incremental.checkpoint.state import FOLDER, MANIFEST, State, parse_manifest
+from hf_incremental.checkpoint.wrapping import adapter_record, mark_adapter, name_outputs, restore_settings, unwrapped
 from hf_incremental.errors import CheckpointError
 from hf_incremental.heads.linear import trained_outputs
 from hf_incremental.rows.labels import model_labels
 
-MARK = "incremental_state_id"
-"""The entry of config.json that keeps a lost state from passing for a model that never had one."""
+Source = str | os.PathLike[str]
+Fetch = Callable[[str], bytes]
+
 UNFINISHED = "unfinished"
+ORIGIN = "_incremental_origin"
+"""The attribute in which a loader leaves the folder or Hub revision of an adapter."""
 _ATTRIBUTE = "_incremental_state"
+_ADVICE = (
+    "The model needs its incremental state to go on, which `save_model` writes and `save_pretrained` does not. Restore "
+    "the file, name the state's folder with `incremental_state`, or set that to 'none' to go on without it."
+)
 
 
 def attach(model: Any, state: State | None) -> None:
     """Let the state travel with the model object, to `save_model` and to the next trainer."""
-    setattr(model, _ATTRIBUTE, state)
+    setattr(unwrapped(model), _ATTRIBUTE, state)
     setattr(model.config, MARK, state and state.id)
+    mark_adapter(model)
 
 
 def attached(model: Any) -> State | None:
-    return getattr(model, _ATTRIBUTE, None)
+    return getattr(unwrapped(model), _ATTRIBUTE, None)
 
 
 def learned_labels(model: Any, state: State | None) -> list[str]:
@@ -41,75 +54,102 @@ def learned_labels(model: Any, state: State | None) -> list[str]:
     return model_labels(model) if model.config.model_type == "ssfn" else trained_outputs(model)
 
 
-def find_state(model: Any, source: str | os.PathLike[str] | None = None) -> State | None:
+def find_state(
+    model: Any, source: Source | None = None, token: str | None = None, near: Iterable[Source | None] = ()
+) -> State | None:
     """The model's state, checked against its weights, or None if it has none.
 
-    `source` is a folder, a Hub id with an optional "@revision", or "none".
+    `source` is a folder, a Hub id with an optional "@revision", or "none". `near` names folders that an adapter may
+    have been loaded from, such as its tokenizer's.
     """
     if source == "none":
         return None
-    mark = getattr(model.config, MARK, None)
-    if source is None and str(mark).startswith(UNFINISHED):
-        raise CheckpointError(
-            "These weights are from the middle of a task, so they have no incremental state. Load the model that the "
-            "task started from and pass `resume_from_checkpoint`, or set `incremental_state` to 'none'."
-        )
-    if source is None and hasattr(model, _ATTRIBUTE):
-        if state := attached(model):
-            state.check(model, "in memory")
-        return state
-    name = os.fspath(source) if source is not None else model.config.name_or_path
-    if source is None and mark is None and not (name and any(_state_folder(Path(name)).glob("*"))):
-        return None
-    place, fetch = _local(Path(name)) if Path(name).exists() else _on_hub(name, mark)
-    state = State.read(_reporting(fetch, place), place)
+    record, own_mark = adapter_record(model), getattr(model.config, MARK, None)
+    mark = record.get(MARK, own_mark)
+    if source is None:
+        if any(str(one).startswith(UNFINISHED) for one in (mark, own_mark)):
+            raise CheckpointError(
+                "These weights are from the middle of a task, so they have no incremental state. Load the model that "
+                "the task started from and pass `resume_from_checkpoint`, or set `incremental_state` to 'none'."
+            )
+        # An adapter that was loaded onto a model with a state brings its own.
+        if hasattr(unwrapped(model), _ATTRIBUTE) and mark == own_mark:
+            if state := attached(model):
+                state.check(model, "in memory")
+            return state
+        if record and mark is None:
+            return None
+        source = _adapter_origin(model, mark, near) if record else model.config.name_or_path
+        if mark is None and not (source and any(_state_folder(Path(source)).glob("*"))):
+            return None
+    place, fetch = _open(os.fspath(source), mark, token, _ADVICE)
+    state = State.read(fetch, place)
+    if record:
+        name_outputs(model, state.labels)
+        restore_settings(model.config, record)
     state.check(model, f"in {place}")
     return state
 
 
 def read_manifest(name: str) -> dict[str, Any]:
     """The checked manifest of a folder, or of a Hub id with an optional "@revision". No other file is read."""
-    place, fetch = _local(Path(name)) if Path(name).exists() else _on_hub(name, None)
-    return parse_manifest(_reporting(fetch, place)(MANIFEST), f"{place}/{MANIFEST}")
+    place, fetch = _open(name, None, None, "Name a checkpoint that `hf-incremental learn` or `save_model` wrote.")
+    return parse_manifest(fetch(MANIFEST), f"{place}/{MANIFEST}")
+
+
+def read_state(folder: Path) -> State:
+    """A folder's state, without a model to check it against."""
+    place, fetch = _open(
+        str(folder), None, None, "Name a checkpoint that `hf-incremental learn` or `save_model` wrote."
+    )
+    return State.read(fetch, place)
 
 
 def _state_folder(folder: Path) -> Path:
     return folder if (folder / MANIFEST).exists() and folder.name == FOLDER else current_version(folder) / FOLDER
 
 
-def _local(folder: Path) -> tuple[str, Callable[[str], bytes]]:
-    state_folder = _state_folder(folder)
-    return str(state_folder), lambda name: (state_folder / name).read_bytes()
+def _open(name: str, mark: str | None, token: str | None, advice: str) -> tuple[str, Fetch]:
+    """How to call the state's folder in messages, and how to read its files."""
+    if Path(name).is_dir():
+        folder = _state_folder(Path(name))
+        check_folder(Path(name).parent if folder == Path(name) else Path(name))
+        place, file_of = str(folder), folder.joinpath
+    else:
+        repository, _, revision = name.partition("@")
+        if not revision and (snapshot := _cached_snapshot(f"models--{repository.replace('/', '--')}", CONFIG, mark)):
+            revision = snapshot.name
+        place, commit = f"{name}/{FOLDER}", resolve_revision(repository, revision or None, token=token)
 
-
-def _on_hub(name: str, mark: str | None) -> tuple[str, Callable[[str], bytes]]:
-    repository, _, revision = name.partition("@")
-    commit = resolve_revision(repository, revision or _cached_commit(repository, mark))
+        def file_of(file: str) -> Path:  # type: ignore[misc]
+            return Path(cached_file(repository, f"{FOLDER}/{file}", revision=commit, token=token))
 
     def fetch(file: str) -> bytes:
-        return Path(cached_file(repository, f"{FOLDER}/{file}", revision=commit)).read_bytes()
+        with reported(f"{place}/{file} cannot be read", advice):
+            if (path := file_of(file)).exists() and not path.is_file():
+                raise OSError("it is not a plain file")
+            return path.read_bytes()
 
-    return f"{name}/{FOLDER}", fetch
+    return place, fetch
 
 
-def _cached_commit(repository: str, mark: str | None) -> str | None:
+def _cached_snapshot(repositories: str, config: str, mark: str | None) -> Path | None:
     """A model does not remember its revision, but loading it left that revision's configuration in the cache."""
-    snapshots = Path(constants.HF_HUB_CACHE, f"models--{repository.replace('/', '--')}", "snapshots")
-    found = [
-        config for config in snapshots.glob(f"*/{CONFIG}") if mark and read_config(config.parent).get(MARK) == mark
-    ]
-    return max(found, key=lambda config: config.lstat().st_mtime).parent.name if found else None
+    configs = Path(constants.HF_HUB_CACHE).glob(f"{repositories}/snapshots/*/{config}")
+    found = [path for path in configs if mark and read_config(path.parent).get(MARK) == mark]
+    return max(found, key=lambda path: path.lstat().st_mtime).parent if found else None
 
 
-def _reporting(fetch: Callable[[str], bytes], place: str) -> Callable[[str], bytes]:
-    def checked(name: str) -> bytes:
-        try:
-            return fetch(name)
-        except OSError as error:
-            raise CheckpointError(
-                f"{place}/{name} cannot be read: {error}\nThe model needs its incremental state to go on, which "
-                "`save_model` writes and `save_pretrained` does not. Restore the "
-                "file, name the state's folder with `incremental_state`, or set that to 'none' to go on without it."
-            ) from None
-
-    return checked
+def _adapter_origin(model: Any, mark: str, near: Iterable[Source | None]) -> Source:
+    """PEFT keeps no trace of where an adapter came from, so it is looked for by its mark."""
+    if origin := getattr(unwrapped(model), ORIGIN, None):
+        return origin
+    for folder in filter(None, [*near, note_on(mark).get("folder")]):
+        if read_config(current_version(Path(folder))).get(MARK) == mark and _state_folder(Path(folder)).exists():
+            return folder
+    if snapshot := _cached_snapshot("models--*", ADAPTER_CONFIG, mark):
+        return f"{snapshot.parents[1].name.removeprefix('models--').replace('--', '/')}@{snapshot.name}"
+    raise CheckpointError(
+        "This adapter has an incremental state, but PEFT does not record where an adapter was loaded from. Name its "
+        "folder or Hub id with `incremental_state`, or set that to 'none' to go on without the state."
+    )

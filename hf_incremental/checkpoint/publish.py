@@ -7,8 +7,12 @@ and other files that live in it.
 2. config.json is replaced by one whose `transformers_weights` points there. This is the commit.
 3. The other files are put in their usual places.
 4. config.json is replaced by one without the pointer, and the hidden folder is removed.
+
+PEFT follows no pointer, so an adapter's commit is the rename of its weights: from then on, a complete hidden folder
+with the same weights is the checkpoint.
 """
 
+import filecmp
 import json
 import os
 import shutil
@@ -20,40 +24,52 @@ from pathlib import Path
 from filelock import FileLock
 from safetensors import SafetensorError
 
+from hf_incremental.checkpoint.layout import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    CONFIG,
+    HIDDEN,
+    POINTER,
+    WEIGHTS,
+    holds_adapter,
+    read_config,
+    read_json,
+)
 from hf_incremental.checkpoint.state import FOLDER, STATE_FILES
 from hf_incremental.errors import CheckpointError
 
-CONFIG = "config.json"
-WEIGHTS = "model.safetensors"
-HIDDEN = ".incremental"
-"""The start of the name of everything that saving leaves in a folder besides the checkpoint."""
 _STAGE = f"{HIDDEN}-saving-"
-_POINTER = "transformers_weights"
-
-
-def read_config(folder: Path) -> dict[str, object]:
-    try:
-        return dict(json.loads((folder / CONFIG).read_bytes()))
-    except (OSError, ValueError, TypeError):
-        return {}
+_COMPLETE = "complete"
 
 
 def current_version(folder: Path) -> Path:
     """Where a folder's checkpoint is: in the folder itself, unless a save was cut short after its commit."""
-    stage = Path(str(read_config(folder).get(_POINTER, ""))).parent.name
-    return folder / stage if stage.startswith(_STAGE) else folder
+    for stage in sorted(path.parent for path in folder.glob(f"{_STAGE}*/{_COMPLETE}")):
+        with suppress(OSError):
+            if filecmp.cmp(stage / ADAPTER_WEIGHTS, folder / ADAPTER_WEIGHTS, shallow=False):
+                return stage
+    name = Path(str(read_json(folder / CONFIG).get(POINTER, ""))).parent.name
+    return folder / name if name.startswith(_STAGE) else folder
 
 
-def check_destination(folder: Path) -> None:
+def check_destination(folder: Path, adapter: bool | None = None) -> None:
+    """`adapter` says what is to be saved, if that is known yet."""
     if folder.exists() and not folder.is_dir():
         raise CheckpointError(f"{folder} is a file. Name a folder for the checkpoint.")
-    if (folder / CONFIG).exists() and "model_type" not in read_config(folder):
+    if (folder / CONFIG).exists() and "model_type" not in read_json(folder / CONFIG):
         raise CheckpointError(f"{folder / CONFIG} is not a model's, and would be overwritten. Name another folder.")
+    if (folder / FOLDER).is_symlink():
+        raise CheckpointError(f"{folder / FOLDER} is a link, and saving would write through it. Name another folder.")
+    # Transformers would load the two together, and they would share one state.
+    if adapter and (folder / WEIGHTS).exists():
+        raise CheckpointError(f"{folder} holds a whole model, which an adapter cannot replace. Name another folder.")
+    if adapter is False and holds_adapter(current_version(folder)):
+        raise CheckpointError(f"{folder} holds an adapter, which a whole model cannot replace. Name another folder.")
 
 
-def publish(folder: Path, write: Callable[[Path], None]) -> None:
+def publish(folder: Path, write: Callable[[Path], None], adapter: bool = False) -> None:
     """Make what `write` puts in an empty folder the checkpoint of `folder`. Other files there are left alone."""
-    check_destination(folder)
+    check_destination(folder, adapter)
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with FileLock(folder / f"{HIDDEN}.lock"):
@@ -72,27 +88,38 @@ def publish(folder: Path, write: Callable[[Path], None]) -> None:
 
 
 def _commit(stage: Path, folder: Path) -> None:
-    files = sorted(path.relative_to(stage) for path in stage.rglob("*") if path.is_file() and path != stage / CONFIG)
+    adapter = holds_adapter(stage)
+    config, weights = (ADAPTER_CONFIG, ADAPTER_WEIGHTS) if adapter else (CONFIG, WEIGHTS)
+    files = sorted(path.relative_to(stage) for path in stage.rglob("*") if path.is_file() and path != stage / config)
     for file in files:
         # safetensors writes files that only their owner can read, which breaks a folder that a team shares.
         with suppress(OSError):
-            shutil.copymode(stage / CONFIG, stage / file)
+            shutil.copymode(stage / config, stage / file)
     for path in [*stage.rglob("*"), stage]:
         _flush(path)
-    # The pointer covers the weights and the state. A tokenizer that the folder lacks must be there before it.
+    # The commit covers the weights and the state. A tokenizer that the folder lacks must be there before it.
     for file in files:
-        if file.parts[0] not in (FOLDER, WEIGHTS) and not (folder / file).exists():
+        if file.parts[0] not in (FOLDER, weights) and not (folder / file).exists():
             _place(stage / file, folder / file, stage)
-    pointer = stage / "pointer.json"
-    pointer.write_text(json.dumps(read_config(stage) | {_POINTER: f"{stage.name}/{WEIGHTS}"}), encoding="utf-8")
-    _place(pointer, folder / CONFIG, stage)
+    if adapter:
+        (stage / _COMPLETE).touch()
+        _flush(stage)
+        _place(stage / weights, folder / weights, stage)
+        _place(stage / config, folder / config, stage)
+    else:
+        pointer = stage / "pointer.json"
+        pointer.write_text(json.dumps(read_config(stage) | {POINTER: f"{stage.name}/{WEIGHTS}"}), encoding="utf-8")
+        _place(pointer, folder / CONFIG, stage)
     for file in files:
         _place(stage / file, folder / file, stage)
     # Above all, rows that the new checkpoint no longer stores must not stay behind.
     for name in STATE_FILES:
         if not (stage / FOLDER / name).exists():
             (folder / FOLDER / name).unlink(missing_ok=True)
-    _place(stage / CONFIG, folder / CONFIG, stage)
+    _place(stage / config, folder / config, stage)
+    # This save's own goes last, or an earlier one with the same weights would become current again.
+    for complete in sorted(folder.glob(f"{_STAGE}*/{_COMPLETE}"), key=lambda path: path.parent == stage):
+        complete.unlink()
 
 
 def _place(source: Path, target: Path, stage: Path) -> None:

@@ -4,12 +4,17 @@ from pathlib import Path
 from typing import Any
 
 from hf_incremental.checkpoint.locate import attached
+from hf_incremental.checkpoint.notes import note_adapter
 from hf_incremental.checkpoint.publish import publish
+from hf_incremental.checkpoint.wrapping import has_adapter, write_adapter
 
 
 def write_model(model: Any, processor: Any, folder: Path, resumable: bool = False) -> None:
-    # One file, because the commit points to one. `Trainer` resumes only from in-memory tensor names.
-    model.save_pretrained(folder, max_shard_size=2**62, save_original_format=not resumable)
+    if has_adapter(model):
+        write_adapter(model, folder)
+    else:
+        # One file, because the commit points to one. `Trainer` resumes only from in-memory tensor names.
+        model.save_pretrained(folder, max_shard_size=2**62, save_original_format=not resumable)
     if processor is not None:
         processor.save_pretrained(folder)
 
@@ -24,4 +29,6 @@ def save_checkpoint(model: Any, processor: Any, folder: Path) -> None:
         if state:
             state.write(stage)
 
-    publish(folder, write)
+    publish(folder, write, has_adapter(model))
+    if has_adapter(model):
+        note_adapter(folder)

@@ -6,8 +6,9 @@ import os
 from pathlib import Path
 from typing import Any
 
+from hf_incremental.checkpoint.layout import HIDDEN
 from hf_incremental.checkpoint.locate import attached
-from hf_incremental.checkpoint.publish import HIDDEN, check_destination, current_version
+from hf_incremental.checkpoint.publish import check_destination, current_version
 from hf_incremental.checkpoint.save import save_checkpoint
 from hf_incremental.checkpoint.state import FOLDER, MANIFEST, State
 from hf_incremental.errors import CheckpointError

@@ -1,0 +1,45 @@
+"""The names of a checkpoint's files, and the configuration that says which state goes with them."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+CONFIG = "config.json"
+WEIGHTS = "model.safetensors"
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
+POINTER = "transformers_weights"
+HIDDEN = ".incremental"
+"""The start of the name of everything that saving leaves in a folder besides the checkpoint."""
+MARK = "incremental_state_id"
+"""The entry of the configuration that keeps a lost state from passing for a model that never had one."""
+RECORD = "hf_incremental"
+"""An adapter has no config.json, so its mark and labels go under this key of `auto_mapping`: the one free-form field
+that PEFT loads and saves again without a warning."""
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """Empty unless the file holds a JSON object."""
+    try:
+        return as_object(json.loads(path.read_bytes())) if path.is_file() else {}
+    except (OSError, ValueError, RecursionError):
+        return {}
+
+
+def as_object(value: Any) -> dict[str, Any]:
+    return value if isinstance(value, dict) else {}
+
+
+def holds_adapter(folder: Path) -> bool:
+    return (folder / ADAPTER_CONFIG).is_file()
+
+
+def record_in(auto_mapping: Any) -> dict[str, Any]:
+    return as_object(as_object(auto_mapping).get(RECORD))
+
+
+def read_config(folder: Path) -> dict[str, Any]:
+    """A model's config.json, or the entries of one that an adapter has recorded."""
+    if holds_adapter(folder):
+        return record_in(read_json(folder / ADAPTER_CONFIG).get("auto_mapping"))
+    return read_json(folder / CONFIG)

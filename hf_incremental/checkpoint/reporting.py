@@ -1,0 +1,17 @@
+"""Turn a library's failure over a stranger's file into an error that names the file."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from hf_incremental.errors import CheckpointError, IncrementalError
+
+
+@contextmanager
+def reported(what: str, advice: str = "") -> Iterator[None]:
+    """A damaged file or a broken connection surfaces as whatever its library happens to raise."""
+    try:
+        yield
+    except IncrementalError:
+        raise
+    except Exception as error:
+        raise CheckpointError(f"{what}: {error}\n{advice}".rstrip()) from None

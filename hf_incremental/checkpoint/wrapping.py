@@ -1,0 +1,72 @@
+"""What differs when a model in memory has a PEFT adapter. Nothing here imports PEFT."""
+
+import copy
+import json
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from hf_incremental.checkpoint.layout import ADAPTER_CONFIG, ADAPTER_WEIGHTS, MARK, RECORD, read_json, record_in
+from hf_incremental.errors import CheckpointError
+from hf_incremental.rows.labels import is_placeholder, model_labels
+
+
+def has_adapter(model: Any) -> bool:
+    return bool(getattr(model, "peft_config", None))
+
+
+def unwrapped(model: Any) -> Any:
+    """The Transformers model inside a `PeftModel`, which hands on what is read from it but not what is set."""
+    return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+
+def adapter_record(model: Any) -> dict[str, Any]:
+    """What the adapter's file said about its state and labels."""
+    records = (record_in(config.auto_mapping) for config in getattr(model, "peft_config", {}).values())
+    return next(filter(None, records), {})
+
+
+def mark_adapter(model: Any) -> None:
+    """Copy the mark and labels to where PEFT's own `save_pretrained` keeps them."""
+    for name, config in list(getattr(model, "peft_config", {}).items()):
+        # A copy, since scripts wrap several models with one `LoraConfig`.
+        model.peft_config[name] = config = copy.copy(config)
+        config.auto_mapping = (config.auto_mapping or {}) | {RECORD: _record(model)}
+
+
+def name_outputs(model: Any, labels: list[str]) -> None:
+    """PEFT's loaders leave a head's outputs unnamed."""
+    present = model_labels(model)
+    if len(present) == len(labels) and all(map(is_placeholder, present)):
+        model.config.id2label = dict(enumerate(labels))
+        model.config.label2id = {label: index for index, label in enumerate(labels)}
+
+
+def restore_settings(config: Any, record: dict[str, Any]) -> None:
+    for key, kind in (("problem_type", str), ("pad_token_id", int)):
+        if isinstance(record.get(key), kind):
+            setattr(config, key, record[key])
+
+
+def write_adapter(model: Any, folder: Path) -> None:
+    """The adapter's two files, at the top of `folder` whatever the adapter is called."""
+    if len(model.peft_config) > 1:
+        raise CheckpointError(
+            f"A checkpoint holds one adapter, and this model has {sorted(model.peft_config)}. Delete or merge the rest."
+        )
+    folder.mkdir(parents=True, exist_ok=True)
+    # PEFT also writes a model card, with local paths in it, over any that is there.
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        model.save_pretrained(scratch)
+        written = next(Path(scratch).rglob(ADAPTER_CONFIG))
+        written.with_name(ADAPTER_WEIGHTS).replace(folder / ADAPTER_WEIGHTS)
+        settings = read_json(written)
+    settings["auto_mapping"] = (settings.get("auto_mapping") or {}) | {RECORD: _record(model)}
+    if (base := settings.get("base_model_name_or_path")) and Path(base).is_dir():
+        settings["base_model_name_or_path"] = str(Path(base).resolve())
+    (folder / ADAPTER_CONFIG).write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
+
+
+def _record(model: Any) -> dict[str, Any]:
+    kept = {key: getattr(model.config, key, None) for key in (MARK, "problem_type", "pad_token_id", "vocab_size")}
+    return kept | {"architecture": type(unwrapped(model)).__name__, "labels": model_labels(model)}
