@@ -8,7 +8,8 @@ class ReadOptions:
     """Each field is a flag of the command, which error messages name."""
 
     text_column: str | None = field(default=None, metadata={"help": "The column with the texts, images or audio."})
-    label_column: str | None = field(default=None, metadata={"help": "The column with the labels."})
+    text_pair_column: str | None = field(default=None, metadata={"help": "The column with each pair's second text."})
+    label_column: str | None = field(default=None, metadata={"help": "The column with the labels, tags or targets."})
     encoding: str | None = field(default=None, metadata={"help": "The encoding of a text file, such as cp1251."})
     label_ids: bool = field(default=False, metadata={"help": "Read whole-number labels as the model's own ids."})
     split: str | None = field(default=None, metadata={"help": "The split of a data set, or the sheet of a workbook."})

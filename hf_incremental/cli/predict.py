@@ -15,6 +15,7 @@ from hf_incremental.files import PredictionWriter, ReadOptions, stream_inputs
 from hf_incremental.metrics.scores import answers_of
 from hf_incremental.rows import DatasetRows
 from hf_incremental.rows.encoding import cut_note
+from hf_incremental.tasks import task_type
 
 
 def run(arguments: argparse.Namespace, results: TextIO) -> None:
@@ -22,14 +23,14 @@ def run(arguments: argparse.Namespace, results: TextIO) -> None:
         check_range("--threshold", arguments.threshold, Real, 0, 1)
     if isinstance(results, io.TextIOWrapper):
         results.reconfigure(encoding="utf-8")
-    with stream_inputs(arguments.data, filled(ReadOptions, arguments)) as chunks:
-        model, processor = ModelSource(arguments.model).load_trained()
+    model, processor = ModelSource(arguments.model).load_trained()
+    with stream_inputs(arguments.data, filled(ReadOptions, arguments), target=task_type(model).file_target) as chunks:
         cut = 0
         writer = PredictionWriter(results, chunks.columns)
         with tqdm(desc="Predicting", unit="row", leave=False, disable=results.isatty()) as bar:
             for chunk in chunks:
                 if chunk.inputs:
-                    rows = DatasetRows([{chunks.modality: value} for value in chunk.inputs], model, processor)
+                    rows = DatasetRows(chunk.inputs, model, processor)
                     writer.write(chunk, *answers_of(model, rows, arguments.threshold))
                     cut += rows.cut
                 else:

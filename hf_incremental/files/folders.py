@@ -1,10 +1,11 @@
-"""Folders of images or audio, with one subfolder for each label."""
+"""Folders of images or audio, with one subfolder for each label, and folders of plain text."""
 
 import os
 from collections.abc import Iterator
 from pathlib import Path
 
 from hf_incremental.errors import DataError
+from hf_incremental.files import running_text
 from hf_incremental.files.table import Modality, Request, Table, quoted
 
 SUFFIXES: dict[Modality, list[str]] = {
@@ -24,6 +25,8 @@ def read_folder(root: Path, request: Request) -> Table:
         split = request.choose_split(str(root), subfolders)
         notes.append(f"{root}: read the split {split!r}.")
         root /= split
+    if request.running_text:
+        return _texts(root, request, notes)
     files = [(path, MODALITIES.get(path.suffix.lower())) for path in _walk(root)]
     modalities = {modality for _, modality in files if modality}
     if len(modalities) != 1:
@@ -40,6 +43,15 @@ def read_folder(root: Path, request: Request) -> Table:
     columns = [modality, "label"] if any(label for _, label in labelled) else [modality]
     rows = ([{"bytes": None, "path": str(path)}, label][: len(columns)] for path, label in labelled)
     return Table(str(root), list(columns), enumerate(rows, 1), {modality: modality}, notes, declares_labels=True)
+
+
+def _texts(root: Path, request: Request, notes: list[str]) -> Table:
+    files = {path: path.suffix.lower() in running_text.SUFFIXES for path in _walk(root)}
+    if not any(files.values()):
+        raise DataError(f"{root} holds no .txt or .md files. Give a folder of those, or a data file.")
+    if others := [str(path) for path, is_text in files.items() if not is_text]:
+        notes.append(f"{root}: skipped files that are not text files ({len(others)}): {quoted(others, 3)}.")
+    return running_text.read_text_folder(root, [path for path, is_text in files.items() if is_text], request, notes)
 
 
 def read_media_file(path: Path, request: Request) -> Table:

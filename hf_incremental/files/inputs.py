@@ -9,48 +9,64 @@ from itertools import islice
 from typing import Any
 
 from hf_incremental.errors import DataError
-from hf_incremental.files.columns import find_input
+from hf_incremental.files.lists import items_of
 from hf_incremental.files.media import decode_audio, open_image
+from hf_incremental.files.roles import PAIRED_TARGETS, WORDS, find_inputs
 from hf_incremental.files.sources import open_table
-from hf_incremental.files.table import Modality, Request, Table, cell_text, is_empty
-from hf_incremental.files.text_files import MAX_FIELD_CHARACTERS
+from hf_incremental.files.table import Item, Modality, Request, Table, Target, cell_text, is_empty, text_in
 from hf_incremental.read_options import ReadOptions
 
 
-class InputColumn:
+class InputColumns:
     """Takes the model's input from each row, and counts the rows that have none."""
 
-    def __init__(self, table: Table, options: ReadOptions) -> None:
-        self.index = find_input(table, options)
-        self.modality: Modality = table.media.get(table.columns[self.index], "text")
-        self._name = table.name
+    def __init__(self, table: Table, request: Request) -> None:
+        self.indices = find_inputs(table, request)
+        column = table.columns[self.indices[0]]
+        self.modality: Modality = table.media.get(column, "text")
+        if self.modality != "text" and request.target not in PAIRED_TARGETS:
+            raise DataError(f"{table.name} holds {self.modality} files, but the model reads text. Give it texts.")
+        words = request.target == "tags" and (request.labelled or WORDS.matches([column], None))
+        self.keys = ["tokens"] if words else [self.modality, "text_pair"][: len(self.indices)]
+        self._table = table
+        self._target = request.target
         self._counts: Counter[str] = Counter()
         self._first: dict[str, str] = {}
 
-    def read(self, number: int, cells: list[Any]) -> Any:
-        """The row's text or undecoded media cell, or None if the model cannot use it."""
-        cell: Any = cells[self.index] if cells else None
-        if is_empty(cell):
-            kind = "empty rows" if all(map(is_empty, cells)) else f"rows with no {self.modality}"
-            self.skip(kind, f"row {number}")
-            return None
-        if self.modality == "text":
-            return self._text(number, cell)
+    def read(self, number: int, cells: list[Any]) -> Item | None:
+        """The row's input, with media undecoded, or None if the model cannot use it."""
+        if self._table.continuous:
+            return {"text": cells[0]}
+        item = {}
+        for key, index in zip(self.keys, self.indices, strict=True):
+            cell = cells[index] if cells else None
+            if self._target == "tags" and (key == "tokens" or isinstance(cell, list)):
+                key, cell = "tokens", self._words(number, cell) or None
+            if is_empty(cell):
+                kind = "empty rows" if all(map(is_empty, cells)) else f"rows with no {key.replace('_', ' ')}"
+                self.skip(kind, f"row {number}")
+                return None
+            if self.modality != "text" and not self._decodes(number, cell):
+                return None
+            item[key] = self._text(number, cell, key) if key in ("text", "text_pair") else cell
+        return item
+
+    def _text(self, number: int, cell: Any, key: str) -> str:
+        text = text_in(cell, self._table.name, number, key.replace("_", "-"))
+        # A language model learns the spaces and line breaks too.
+        return text if self._target == "text" else unicodedata.normalize("NFC", text.strip())
+
+    def _words(self, number: int, cell: Any) -> list[str]:
+        whole = cell if isinstance(cell, list) else text_in(cell, self._table.name, number, "text")
+        return [self._text(number, word, "text") for word in items_of(whole)]
+
+    def _decodes(self, number: int, cell: Any) -> bool:
         try:
             open_image(cell) if self.modality == "image" else decode_audio(cell, None)
         except DataError:
             self.skip(f"unreadable {self.modality} files", cell["path"] or f"row {number}")
-            return None
-        return cell
-
-    def _text(self, number: int, cell: Any) -> str:
-        if isinstance(cell, list | dict | bytes):
-            problem = f"the text is a {type(cell).__name__} value. Name a column of texts with --text-column."
-        elif len(text := cell_text(cell).strip()) > MAX_FIELD_CHARACTERS:
-            problem = f"the text is over the limit of {MAX_FIELD_CHARACTERS:,} characters. Shorten it."
-        else:
-            return unicodedata.normalize("NFC", text)
-        raise DataError(f"{self._name}, row {number}: {problem}")
+            return False
+        return True
 
     def skip(self, kind: str, where: str) -> None:
         self._counts[kind] += 1
@@ -58,7 +74,7 @@ class InputColumn:
 
     def notes(self, outcome: str) -> list[str]:
         return [
-            f"{self._name}: {outcome} {kind} ({count:,}; the first is {self._first[kind]})."
+            f"{self._table.name}: {outcome} {kind} ({count:,}; the first is {self._first[kind]})."
             for kind, count in self._counts.items()
         ]
 
@@ -69,8 +85,8 @@ class Chunk:
 
     cells: list[list[str]]
     """Every row, as text. An image or audio cell is its path."""
-    inputs: list[Any]
-    """The texts, or undecoded image or audio cells, of the rows that have a usable one. May be empty."""
+    inputs: list[Item]
+    """The inputs of the rows that have a usable one. May be empty."""
     positions: list[int]
     """For each input, its row in `cells`."""
 
@@ -78,14 +94,13 @@ class Chunk:
 class InputStream:
     """Chunks of an open source, which is closed when they run out or the `with` block ends."""
 
-    def __init__(self, source: str, options: ReadOptions, chunk_rows: int, default_split: str) -> None:
+    def __init__(self, source: str, request: Request, chunk_rows: int) -> None:
         with ExitStack() as stack:
-            self._table = stack.enter_context(open_table(source, Request(options, default_split, labelled=False)))
-            self._input = InputColumn(self._table, options)
+            self._table = stack.enter_context(open_table(source, request))
+            self._input = InputColumns(self._table, request)
             self._open_files = stack.pop_all()
         self._chunk_rows = chunk_rows
         self.columns = self._table.columns
-        self.modality = self._input.modality
 
     @property
     def notes(self) -> list[str]:
@@ -103,9 +118,8 @@ class InputStream:
         rows = (row for row in self._table.rows if row[1] or len(self.columns) == 1)
         with self:
             while batch := list(islice(rows, self._chunk_rows)):
-                inputs = [self._input.read(number, cells) for number, cells in batch]
-                positions = [position for position, value in enumerate(inputs) if value is not None]
-                yield Chunk([self._as_text(cells) for _, cells in batch], [inputs[i] for i in positions], positions)
+                items = {position: item for position, row in enumerate(batch) if (item := self._input.read(*row))}
+                yield Chunk([self._as_text(cells) for _, cells in batch], list(items.values()), list(items))
 
     def _as_text(self, cells: list[Any]) -> list[str]:
         return [
@@ -115,7 +129,7 @@ class InputStream:
 
 
 def stream_inputs(
-    source: str, options: ReadOptions, chunk_rows: int = 2048, default_split: str = "test"
+    source: str, options: ReadOptions, *, target: Target = "single_label", chunk_rows: int = 2048
 ) -> InputStream:
     """Open `source` ("-" is standard input) to be read in order, with no more than a chunk in memory."""
-    return InputStream(source, options, chunk_rows, default_split)
+    return InputStream(source, Request(options, "test", target, predicting=True), chunk_rows)

@@ -25,43 +25,31 @@ def _spelling(cell: Any) -> str:
     return whole[1] if (whole := WHOLE_NUMBER.fullmatch(text)) else text
 
 
-class LabelColumn:
+class Spellings:
     """Collects the spellings in a column. Which label each stands for is settled once all have been seen."""
 
-    def __init__(self, name: str, known: Sequence[str], options: ReadOptions, multiple: bool) -> None:
+    def __init__(self, name: str, known: Sequence[str], options: ReadOptions) -> None:
         self._name = name
         self._known = list(known)
-        self._known_spellings = {_spelling(label) for label in known}
+        self.known = {_spelling(label) for label in known}
         self._options = options
-        self.multiple = multiple
         self._counts: Counter[str] = Counter()
         self._first_row: dict[str, int] = {}
         self._rows = 0
 
-    def read(self, number: int, cell: Any) -> str | list[str]:
-        items = cell if isinstance(cell, list) else self._split(cell)
-        if any(isinstance(item, list | dict | bytes) for item in items):
-            raise self._error(number, "the label is a nested value. Name a column of labels with --label-column.")
-        spellings = [spelling for item in items if (spelling := _spelling(item))]
-        if not self.multiple and len(spellings) != 1:
-            raise self._error(number, f"{len(spellings)} labels, where this task takes one. Keep one label a row.")
-        if len(spellings) > 2 and set(spellings) <= {"0", "1"}:
-            raise self._error(number, "the labels are a vector of 0 and 1. List the names of the labels that apply.")
-        for spelling in spellings:
-            if spelling not in self._first_row:
-                self._admit(number, spelling)
-            self._counts[spelling] += 1
+    def add(self, number: int, items: list[Any]) -> list[str]:
+        """The spellings of a row's labels, without the empty ones."""
+        spellings = []
+        for item in items:
+            if isinstance(item, list | dict | bytes):
+                raise self._error(number, "the label is a nested value. Name a column of labels with --label-column.")
+            if spelling := _spelling(item):
+                if spelling not in self._first_row:
+                    self._admit(number, spelling)
+                self._counts[spelling] += 1
+                spellings.append(spelling)
         self._rows += 1
-        return spellings if self.multiple else spellings[0]
-
-    def _split(self, cell: Any) -> list[Any]:
-        if not self.multiple or not isinstance(cell, str) or cell.strip() in self._known_spellings:
-            return [cell]
-        text = cell.strip()
-        if text.startswith("[") and text.endswith("]"):
-            # A list as JSON, Python or NumPy prints it.
-            return ["".join(item) for item in re.findall(r""""([^"]*)"|'([^']*)'|([^,\s][^,]*)""", text[1:-1])]
-        return text.split("|") if "|" in text else re.split("[,;]", text)
+        return spellings
 
     def _admit(self, number: int, spelling: str) -> None:
         if len(self._first_row) == MAX_LABELS:
@@ -89,7 +77,7 @@ class LabelColumn:
             self._refuse_too_many(len(new), column_is_certain)
         elif new and self._known:
             uses = sum(self._counts[spelling] for spelling in labels if labels[spelling] in new)
-            notes.append(f"{self._name}: labels that the model does not know (rows: {uses:,}): {quoted(sorted(new))}.")
+            notes.append(f"{self._name}: labels that the model does not know (uses: {uses:,}): {quoted(sorted(new))}.")
         return labels, notes
 
     def _by_id(self) -> dict[str, str]:

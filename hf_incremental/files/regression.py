@@ -10,7 +10,7 @@ from hf_incremental.files.table import cell_text
 MAYBE_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
 
 
-class NumberColumn:
+class Numbers:
     """Reads a comma as a decimal mark, and checks at the end that the column bears this out."""
 
     def __init__(self, name: str) -> None:

@@ -10,13 +10,16 @@ from pathlib import Path
 from typing import IO
 
 from hf_incremental.errors import DataError
-from hf_incremental.files import data_sets, folders, text_files, workbooks
+from hf_incremental.files import conll, data_sets, folders, running_text, text_files, workbooks
+from hf_incremental.files.decoding import TextFile
 from hf_incremental.files.table import Request, Table
 
 TEXT_READERS = {
-    **dict.fromkeys([".csv", ".tsv", ".tab"], text_files.read_delimited),
+    ".csv": text_files.read_delimited,
+    **dict.fromkeys([".tsv", ".tab"], text_files.read_tabbed),
     **dict.fromkeys([".json", ".jsonl", ".ndjson"], text_files.read_json),
-    ".txt": text_files.read_plain,
+    **dict.fromkeys(running_text.SUFFIXES, text_files.read_plain),
+    **dict.fromkeys(conll.SUFFIXES, conll.read_conll),
     "": text_files.read_unnamed,
 }
 BINARY_READERS = {
@@ -54,7 +57,9 @@ def _open(source: str, request: Request, stack: ExitStack) -> Table:
         return BINARY_READERS[suffix](path, request)
     if suffix in TEXT_READERS:
         return _read_text(source, suffix, stack.enter_context(path.open("rb")), request, stack)
-    raise DataError(f"{source}: {suffix} files cannot be read. Use .csv, .tsv, .xlsx, .json, .jsonl, .parquet or .txt.")
+    raise DataError(
+        f"{source}: {suffix} files cannot be read. Use .csv, .tsv, .xlsx, .json, .jsonl, .parquet, .conll or .txt."
+    )
 
 
 def _could_be_hub_id(source: str) -> bool:
@@ -74,8 +79,7 @@ def _read_text(name: str, suffix: str, stream: IO[bytes], request: Request, stac
         pipe, stream = stream, stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
         shutil.copyfileobj(pipe, stream)
         stream.seek(0)
-    file = text_files.TextFile(name, stream, request.options.encoding)
+    file = TextFile(name, stream, request.options.encoding)
     table = TEXT_READERS[suffix](file, request)
-    if not file.encoding.lower().startswith("utf"):
-        table.notes.append(f"{name}: not Unicode, read as {file.encoding}. --encoding sets another encoding.")
+    table.notes += file.notes
     return table

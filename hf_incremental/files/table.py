@@ -10,7 +10,13 @@ from typing import Any, Literal
 from hf_incremental.errors import DataError
 from hf_incremental.read_options import ReadOptions
 
+MAX_FIELD_CHARACTERS = 10_000_000
+
 Modality = Literal["text", "image", "audio"]
+Target = Literal["single_label", "multi_label", "regression", "tags", "text", "text_to_text"]
+"""What a model learns to give. "text" is for language models, whose rows have no label."""
+Item = dict[str, Any]
+"""A row as the model takes it: "text" and maybe "text_pair", or "tokens", "image" or "audio"."""
 Row = tuple[int, list[Any]]
 """A row's number, as its user would look it up, and its cells. A blank line has no cells."""
 
@@ -21,7 +27,17 @@ class Request:
 
     options: ReadOptions
     default_split: str
-    labelled: bool
+    target: Target
+    predicting: bool
+
+    @property
+    def labelled(self) -> bool:
+        return not self.predicting and self.target != "text"
+
+    @property
+    def running_text(self) -> bool:
+        """Whether plain text is one long text, and not a text a line or a table."""
+        return not self.predicting and self.target == "text" and not self.options.text_column
 
     def choose_split(self, name: str, splits: Collection[str], kind: str = "split") -> str:
         """A lone split serves any default, but never stands in for one that the user named."""
@@ -45,6 +61,8 @@ class Table:
     notes: list[str] = field(default_factory=list)
     declares_labels: bool = False
     """The source itself lists its classes, so their column cannot be a mistake."""
+    continuous: bool = False
+    """The rows are pieces of running text."""
 
 
 def cell_text(cell: Any) -> str:
@@ -59,6 +77,17 @@ def cell_text(cell: Any) -> str:
     if isinstance(cell, bool | list | dict):
         return json.dumps(cell, ensure_ascii=False, default=str)
     return str(cell)
+
+
+def text_in(cell: Any, name: str, number: int, role: str) -> str:
+    """The text in a cell that must hold one. `role` is that of its column."""
+    if isinstance(cell, list | dict | bytes):
+        problem = f"is a {type(cell).__name__} value. Name a column of texts with --{role}-column."
+    elif len(text := cell_text(cell)) > MAX_FIELD_CHARACTERS:
+        problem = f"is over the limit of {MAX_FIELD_CHARACTERS:,} characters. Shorten it."
+    else:
+        return text
+    raise DataError(f"{name}, row {number}: the {role} {problem}")
 
 
 def is_empty(cell: Any) -> bool:

@@ -1,68 +1,27 @@
 """CSV, TSV, JSON, JSON Lines and plain text."""
 
 import csv
-import io
 import json
 from collections.abc import Callable, Iterator
 from itertools import islice
-from typing import IO, Any
-
-import chardet
+from typing import Any
 
 from hf_incremental.errors import DataError
-from hf_incremental.files.columns import HEADER_SEARCH_ROWS, TEXT, Header, find_header, table_from_grid
-from hf_incremental.files.table import Request, Row, Table
+from hf_incremental.files.conll import has_entity_tags, read_conll
+from hf_incremental.files.decoding import TextFile
+from hf_incremental.files.grids import HEADER_SEARCH_ROWS, Header, find_header, table_from_grid
+from hf_incremental.files.roles import names_input
+from hf_incremental.files.running_text import read_running_text
+from hf_incremental.files.table import MAX_FIELD_CHARACTERS, Request, Row, Table
 
-MAX_FIELD_CHARACTERS = 10_000_000
 HEADER_CHARACTERS = 100_000
-ENCODING_SAMPLE_BYTES = 4_000_000
-# Left to choose among all code pages, a detector takes short Western texts for Baltic or Central European ones.
-ENCODINGS = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
 SEPARATORS = ",;\t|"
 NO_SEPARATOR = "\x1f"
 
 
-class TextFile:
-    """A seekable byte stream, decoded, that can be read from its start many times."""
-
-    def __init__(self, name: str, stream: IO[bytes], encoding: str | None) -> None:
-        self.name = name
-        encoding = (
-            encoding
-            or chardet.detect(
-                stream.read(ENCODING_SAMPLE_BYTES),
-                max_bytes=ENCODING_SAMPLE_BYTES,
-                include_encodings=ENCODINGS,
-                compat_names=False,
-            )["encoding"]
-        )
-        # An ASCII sample says nothing about the rest of the file.
-        self.encoding = encoding if encoding and encoding != "ascii" else "utf-8"
-        try:
-            self._text = io.TextIOWrapper(stream, self.encoding, newline=None)
-        except LookupError:
-            raise DataError(f"{name}: unknown --encoding {encoding!r}. Use a name such as utf-8 or cp1252.") from None
-
-    def lines(self) -> Iterator[str]:
-        self._text.seek(0)
-        number = 0
-        try:
-            for number, line in enumerate(self._text, 1):
-                yield line.removeprefix("\ufeff") if number == 1 else line
-        except UnicodeError as error:
-            raise DataError(
-                f"{self.name}, after line {number}: not {self.encoding} text ({error}). "
-                "Name its encoding with --encoding, such as --encoding cp1252."
-            ) from None
-
-    def first_lines(self) -> list[str]:
-        """The first two lines that are not blank, padded with empty ones."""
-        return [*islice(filter(None, map(str.strip, self.lines())), 2), "", ""][:2]
-
-
 def read_delimited(file: TextFile, request: Request) -> Table:
     separator, _ = _separator_and_header(file, request)
-    return table_from_grid(file.name, _delimited_rows(file, separator), request.options)
+    return table_from_grid(file.name, _delimited_rows(file, separator), request)
 
 
 def _separator_and_header(file: TextFile, request: Request) -> tuple[str, Header]:
@@ -70,7 +29,7 @@ def _separator_and_header(file: TextFile, request: Request) -> tuple[str, Header
     csv.field_size_limit(max(csv.field_size_limit(), MAX_FIELD_CHARACTERS))
     top = [line[:HEADER_CHARACTERS] for line in islice(file.lines(), HEADER_SEARCH_ROWS)]
     headers = {
-        separator: find_header(list(csv.reader(top, delimiter=separator, skipinitialspace=True)), request.options)
+        separator: find_header(list(csv.reader(top, delimiter=separator, skipinitialspace=True)), request)
         for separator in SEPARATORS
     }
     separator, header = max(
@@ -94,8 +53,27 @@ def _delimited_rows(file: TextFile, separator: str) -> Iterator[Row]:
         ) from None
 
 
+def read_tabbed(file: TextFile, request: Request) -> Table:
+    return read_conll(file, request) if _holds_a_word_a_line(file, request) else read_delimited(file, request)
+
+
+def _holds_a_word_a_line(file: TextFile, request: Request) -> bool:
+    """CoNLL files are also saved as .txt and .tsv. A table of sentences has a header, and spaces or lists below it."""
+    if request.target != "tags":
+        return False
+    _, header = _separator_and_header(file, request)
+    below = islice(file.lines(), header.row + 1, HEADER_SEARCH_ROWS)
+    if header.roles == 2 and any(" " in line.strip() or '["' in line for line in below):
+        return False
+    return request.labelled or has_entity_tags(file)
+
+
 def read_plain(file: TextFile, request: Request) -> Table:
     """One text a line, unless columns are asked for: spreadsheets also save tables as .txt."""
+    if request.running_text:
+        return read_running_text(file)
+    if _holds_a_word_a_line(file, request):
+        return read_conll(file, request)
     if request.labelled or request.options.text_column:
         return read_delimited(file, request)
     return Table(file.name, ["text"], ((number, [line.rstrip("\n")]) for number, line in enumerate(file.lines(), 1)))
@@ -108,9 +86,11 @@ def read_unnamed(file: TextFile, request: Request) -> Table:
         return read_json(file, request)
     _, header = _separator_and_header(file, request)
     if (header.roles and not header.row) or request.labelled or request.options.text_column:
-        return read_delimited(file, request)
+        return read_tabbed(file, request)
     table = read_plain(file, request)
-    table.notes.append(f"{file.name}: read as one text a line. For a table, name its column with --text-column.")
+    if table.columns == ["text"]:
+        form = "running text" if table.continuous else "one text a line"
+        table.notes.append(f"{file.name}: read as {form}. For a table, name its column with --text-column.")
     return table
 
 
@@ -123,7 +103,7 @@ def read_json(file: TextFile, request: Request) -> Table:
         )
     document = _parse(file, "".join(file.lines()), 1) if first else []
     records = document if isinstance(document, list) else [document]
-    if isinstance(document, dict) and not TEXT.matches(list(document), request.options.text_column):
+    if isinstance(document, dict) and not names_input(list(document), request):
         # An export's wrapper, such as {"data": [...]}.
         lists = [value for value in document.values() if isinstance(value, list)]
         records = lists[0] if len(lists) == 1 else records

@@ -5,7 +5,8 @@ from pathlib import Path
 from python_calamine import CalamineError, CalamineWorkbook
 
 from hf_incremental.errors import DataError
-from hf_incremental.files.columns import roles_named, table_from_grid
+from hf_incremental.files.grids import table_from_grid
+from hf_incremental.files.roles import roles_named
 from hf_incremental.files.table import Request, Table
 
 
@@ -20,10 +21,9 @@ def read_workbook(path: Path, request: Request) -> Table:
     except CalamineError as error:
         raise DataError(f"{path} is not a readable workbook ({error}). Save it again, or export it as CSV.") from None
     sheets = {
-        sheet: table_from_grid(f"{path}, sheet {sheet!r}", enumerate(grid, 1), request.options)
-        for sheet, grid in grids.items()
+        sheet: table_from_grid(f"{path}, sheet {sheet!r}", enumerate(grid, 1), request) for sheet, grid in grids.items()
     }
     if not request.options.split:
-        fit = {sheet: (roles_named(t.columns, request.options), bool(t.columns)) for sheet, t in sheets.items()}
+        fit = {sheet: (roles_named(t.columns, request), bool(t.columns)) for sheet, t in sheets.items()}
         sheets = {sheet: table for sheet, table in sheets.items() if fit[sheet] == max(fit.values())}
     return sheets[request.choose_split(str(path), sheets, "sheet")]

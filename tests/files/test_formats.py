@@ -12,7 +12,7 @@ import openpyxl
 import pytest
 
 from hf_incremental.errors import DataError
-from hf_incremental.files import ReadOptions, examples, inputs, read_examples, text_files
+from hf_incremental.files import ReadOptions, decoding, read_examples, storage, table
 
 ROWS = [
     ["El niño pagó 5 €, è vero", "pago"],
@@ -128,7 +128,7 @@ def test_the_encoding_can_be_named(read):
 @pytest.mark.parametrize("start", ["text,label\n" + "plain,a\n" * 20, "text,label\n" + "€€€€€€,a\n" * 20])
 @pytest.mark.parametrize("sample_bytes", [99, 100, 101])
 def test_utf8_is_not_misjudged_from_its_start(read, monkeypatch, start, sample_bytes):
-    monkeypatch.setattr(text_files, "ENCODING_SAMPLE_BYTES", sample_bytes)
+    monkeypatch.setattr(decoding, "ENCODING_SAMPLE_BYTES", sample_bytes)
     result = read(start + "café,a\n")
     assert (result.rows[-1]["text"], result.notes) == ("café", [])
 
@@ -183,7 +183,7 @@ def test_skipped_rows_are_counted(read):
 def test_long_texts_are_read_up_to_the_limit(read, monkeypatch):
     content = f"text,label\n{'a' * 200_000},b\n"
     assert len(read(content).rows[0]["text"]) == 200_000
-    monkeypatch.setattr(inputs, "MAX_FIELD_CHARACTERS", 1000)
+    monkeypatch.setattr(table, "MAX_FIELD_CHARACTERS", 1000)
     with pytest.raises(DataError, match="row 2: the text is over the limit"):
         read(content)
 
@@ -197,12 +197,13 @@ def test_a_big_file_is_mapped_until_exit_and_needs_no_torch(write, tmp_path, mon
     script = f"""
 import sys
 from hf_incremental.files import ReadOptions, read_examples
-sys.modules[{examples.__name__!r}].IN_MEMORY_BYTES = 0
+sys.modules[{storage.__name__!r}].IN_MEMORY_BYTES = 0
 rows = read_examples({write(delimited())!r}, ReadOptions()).rows
 assert not {{"torch", "transformers"}} & set(sys.modules)
 print(rows.map(lambda row: row).cache_files[0]["filename"])
 """
     monkeypatch.setenv("TMPDIR", str(tmp_path / "temporary"))
+    monkeypatch.setenv("PYTHONPATH", str(Path(storage.__file__).parents[2]))
     mapped = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
     assert Path(mapped).is_relative_to(tmp_path / "temporary")
     assert not list(Path("temporary").iterdir())

@@ -61,7 +61,7 @@ def test_a_nearly_unique_column_needs_confirming(labelled):
 def test_unknown_test_labels_are_kept_and_counted(labelled):
     result = labelled(["a", "b", "b"], known_labels=["a"], training=False)
     assert result.rows["label"] == ["a", "b", "b"]
-    assert result.notes == ["rows.json: labels that the model does not know (rows: 2): 'b'."]
+    assert result.notes == ["rows.json: labels that the model does not know (uses: 2): 'b'."]
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ def predict(source):
         writer = PredictionWriter(output, stream.columns)
         for chunk in stream:
             assert len(chunk.cells) <= 2
-            writer.write(chunk, [str(len(text)) for text in chunk.inputs], [0.5] * len(chunk.inputs))
+            writer.write(chunk, [str(len(item["text"])) for item in chunk.inputs], [0.5] * len(chunk.inputs))
     return list(csv.reader(io.StringIO(output.getvalue(), newline="")))
 
 
@@ -32,7 +32,7 @@ def test_rows_keep_their_order_and_columns(write):
 
 def test_rows_without_a_prediction_are_counted(write):
     stream = stream_inputs(write("id,text\n1,\n2,\n3,a\n"), ReadOptions())
-    assert [chunk.inputs for chunk in stream] == [["a"]]
+    assert [chunk.inputs for chunk in stream] == [[{"text": "a"}]]
     assert stream.notes == ["rows.csv: no prediction for rows with no text (2; the first is row 2)."]
 
 

@@ -1,0 +1,140 @@
+"""How the target column of each task type is read."""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+import datasets
+
+from hf_incremental.errors import DataError
+from hf_incremental.files.labels import Spellings
+from hf_incremental.files.lists import items_of
+from hf_incremental.files.regression import Numbers
+from hf_incremental.files.storage import Rename
+from hf_incremental.files.table import Item, Request, Table, cell_text, text_in
+
+STRING = datasets.Value("string")
+WORD_A_ROW_CHECK_ROWS = 20
+
+
+class TargetColumn(ABC):
+    feature: Any = STRING
+    hint = ""
+    """More advice for a row whose target is missing."""
+
+    def __init__(self, table: Table, request: Request, known: Sequence[str], training: bool) -> None:
+        self._table = table
+
+    @abstractmethod
+    def read(self, number: int, cell: Any, item: Item) -> Any:
+        """The target in a cell that is not empty. `item` is the row's input."""
+
+    def settle(self) -> Rename | None:
+        """Check the column as a whole, and say how what `read` gave must be rewritten, if at all."""
+        return None
+
+    def _error(self, number: int, problem: str) -> DataError:
+        return DataError(f"{self._table.name}, row {number}: {problem}")
+
+
+class TextTarget(TargetColumn):
+    def read(self, number: int, cell: Any, item: Item) -> str:
+        return text_in(cell, self._table.name, number, "label")
+
+
+class NumberTarget(TargetColumn):
+    feature = datasets.Value("float64")
+
+    def __init__(self, table: Table, request: Request, known: Sequence[str], training: bool) -> None:
+        super().__init__(table, request, known, training)
+        self._numbers = Numbers(table.name)
+
+    def read(self, number: int, cell: Any, item: Item) -> float:
+        return self._numbers.read(number, cell)
+
+    def settle(self) -> None:
+        self._numbers.check_decimal_marks()
+
+
+class NamedTarget(TargetColumn):
+    def __init__(self, table: Table, request: Request, known: Sequence[str], training: bool) -> None:
+        super().__init__(table, request, known, training)
+        self._spellings = Spellings(table.name, known, request.options)
+        self._training = training
+        self._column_is_certain = table.declares_labels or bool(request.options.label_column)
+
+    def _labels(self) -> dict[str, str]:
+        labels, notes = self._spellings.settle(self._training, self._column_is_certain)
+        self._table.notes += notes
+        return labels
+
+
+class SingleLabel(NamedTarget):
+    def read(self, number: int, cell: Any, item: Item) -> str:
+        found = self._spellings.add(number, cell if isinstance(cell, list) else [cell])
+        if len(found) != 1:
+            raise self._error(number, f"{len(found)} labels, where this task takes one. Keep one label a row.")
+        return found[0]
+
+    def settle(self) -> Rename:
+        return self._labels().__getitem__
+
+
+class MultiLabel(NamedTarget):
+    feature = datasets.List(STRING)
+    hint = " Write [] where no label applies."
+
+    def read(self, number: int, cell: Any, item: Item) -> list[str]:
+        found = self._spellings.add(number, cell if isinstance(cell, list) else self._split(cell))
+        if len(found) > 2 and set(found) <= {"0", "1"}:
+            raise self._error(number, "the labels are a vector of 0 and 1. List the names of the labels that apply.")
+        return found
+
+    def _split(self, cell: Any) -> list[Any]:
+        if not isinstance(cell, str) or cell.strip() in self._spellings.known:
+            return [cell]
+        text = cell.strip()
+        if text.startswith("[") and text.endswith("]"):
+            # A list as JSON, Python or NumPy prints it, or as a person types it, without quotes.
+            return ["".join(item) for item in re.findall(r""""([^"]*)"|'([^']*)'|([^,\s][^,]*)""", text[1:-1])]
+        return text.split("|") if "|" in text else re.split("[,;]", text)
+
+    def settle(self) -> Rename:
+        labels = self._labels()
+        return lambda cell: list(dict.fromkeys(labels[spelling] for spelling in cell))
+
+
+class Tags(NamedTarget):
+    feature = datasets.List(STRING)
+    _rows = _words = 0
+
+    def read(self, number: int, cell: Any, item: Item) -> list[str]:
+        tags, words = self._spellings.add(number, cells := items_of(cell)), len(item["tokens"])
+        if len(tags) != words or len(cells) != words:
+            raise self._error(
+                number,
+                f"{words} words, but {len(tags)} tags in {len(cells)} places ({cell_text(cell)[:60]}). "
+                "Give each word one tag, such as O for a word outside any entity.",
+            )
+        self._rows += 1
+        self._words += words
+        return tags
+
+    def settle(self) -> Rename:
+        if self._words == self._rows >= WORD_A_ROW_CHECK_ROWS:
+            raise DataError(
+                f"{self._table.name} has one word in each row, so its sentences cannot be told apart. "
+                "Give a sentence a row, or use a .conll file with a blank line after each sentence."
+            )
+        labels = self._labels()
+        return lambda cell: [labels[spelling] for spelling in cell]
+
+
+TARGET_COLUMNS: dict[str, type[TargetColumn]] = {
+    "single_label": SingleLabel,
+    "multi_label": MultiLabel,
+    "regression": NumberTarget,
+    "tags": Tags,
+    "text_to_text": TextTarget,
+}
