@@ -1,0 +1,35 @@
+"""`hf-incremental report`."""
+
+import argparse
+import json
+from pathlib import Path
+from typing import TextIO
+
+from hf_incremental.checkpoint.locate import read_manifest
+from hf_incremental.cli.summary import tell
+from hf_incremental.errors import IncrementalError
+from hf_incremental.report.content import Report
+from hf_incremental.report.page import as_html
+from hf_incremental.report.text import as_text
+
+
+def run(arguments: argparse.Namespace, results: TextIO) -> None:
+    folder = Path(arguments.model)
+    # A page gets passed around, and need not tell where the model lay.
+    report = Report(folder.resolve().name if folder.exists() else arguments.model, read_manifest(arguments.model))
+    if arguments.html:
+        _write(as_html(report), arguments.html)
+    text = json.dumps(report.as_json()) if arguments.json else as_text(report)
+    encoding = results.encoding or "utf-8"
+    print(text.encode(encoding, "backslashreplace").decode(encoding), file=results)
+
+
+def _write(page: str, path: Path) -> None:
+    try:
+        if path.exists() and path.suffix.lower() not in (".html", ".htm"):
+            raise IncrementalError(f"{path} exists and is not a page. Give --html a file name such as report.html.")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(page, encoding="utf-8")
+    except OSError as error:
+        raise IncrementalError(f"{path} cannot be written: {error.strerror}. Give --html another place.") from None
+    tell([f"Wrote {path}"])

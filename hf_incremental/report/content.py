@@ -1,0 +1,196 @@
+"""What a report says, whatever its form."""
+
+from collections.abc import Iterable, Mapping
+from itertools import groupby
+from math import isclose, isfinite
+from statistics import fmean
+from typing import Any, NamedTuple
+
+from hf_incremental.metrics.transfer import Score, accuracy_matrix, gains, measure_of, recorded_scores, transfer_figures
+
+MEASURES = {"accuracy": "accuracy", "f1": "F1", "loss": "loss"}
+ABSENT = "-"
+# How far another device or precision may move a score, relatively.
+JITTER = 0.005
+HOW_TO_MEASURE = (
+    "Retention is measured only on rows that were not trained on. With each task, give such rows of the old and the "
+    "new data as --eval, or as eval_dataset in Python. To check a model now, run: hf-incremental evaluate --model NEW "
+    "--baseline OLD --data ROWS"
+)
+
+
+class Figure(NamedTuple):
+    name: str
+    value: str | None
+    meaning: str
+    """Or why there is no value."""
+
+
+class LostLabel(NamedTuple):
+    label: str
+    rows: int
+    before: float
+    after: float
+    confused_with: list[tuple[str, int]]
+
+
+class Report:
+    def __init__(self, name: str, manifest: Mapping[str, Any]) -> None:
+        self.name, self._manifest, self.history = name, manifest, manifest["tasks"]
+        self.measure, self.scores = measure_of(self.history), recorded_scores(self.history)
+        self.is_loss = self.measure == "loss"
+        self.measure_name = MEASURES.get(self.measure or "", "score")
+        self.learned = range(1, len(self.history) + 1)
+        self.columns = range(0 if any(0 in row for row in self.scores.values()) else 1, self.learned.stop)
+
+    def as_json(self) -> dict[str, Any]:
+        tasks = [{"task": number} | entry for number, entry in enumerate(self.history, 1)]
+        return _finite(
+            {"model": self.name, "method": self._manifest["method"], "task_type": self._manifest["task"]}
+            | {"measure": self.measure, "figures": transfer_figures(self.history)}
+            | {"matrix": accuracy_matrix(self.history), "tasks": tasks, "notes": self.notes()}
+        )
+
+    def score(self, value: float | None) -> str:
+        return ABSENT if value is None else f"{value:.4g}" if self.is_loss else f"{100 * value:.1f}"
+
+    def description(self) -> str:
+        method = "the SSFN head" if self._manifest["method"] == "ssfn" else "fine-tuning"
+        labels = [_counted(len(self._manifest["labels"]), "label")] if self._manifest["labels"] else []
+        return ", ".join([self._manifest["task"], *labels, f"{_counted(len(self.history), 'task')} by {method}"])
+
+    def figures(self) -> list[Figure]:
+        found, last = transfer_figures(self.history), self.scores.get(len(self.history), {})
+        earlier = _counted(len(gains(self.history)), "earlier task")
+        why = "There is no earlier task." if found and len(self.columns) == 1 else "Not measured."
+
+        def figure(name: str, key: str, meaning: str, sign: str = "", unit: str = "%") -> Figure:
+            if key not in found:
+                return Figure(name, None, why)
+            value = f"{found[key]:{sign}z.4g}" if self.is_loss else f"{100 * found[key]:{sign}z.1f}{unit}"
+            return Figure(name, value, meaning)
+
+        mean = f"The mean over {_counted(len(last), 'task')}, now."
+        shown = [
+            figure(f"Average {self.measure_name}", f"average_{self.measure}", mean),
+            figure("Forgetting", "forgetting", f"The mean lost by {earlier}, from the best score.", "", " points"),
+            figure("Backward transfer", "backward_transfer", f"The mean gained by {earlier}.", "+", " points"),
+            figure(
+                "Forward transfer", "forward_transfer", "The mean score before learning, which is 0 for new labels."
+            ),
+        ]
+        return shown[:-1] if self.is_loss else shown
+
+    def task_table(self) -> dict[str, list[str]]:
+        """By columns, without those that would be empty."""
+        rows = [self._task_row(number, entry) for number, entry in enumerate(self.history, 1)]
+        columns = {name: [row[name] for row in rows] for name in (rows[0] if rows else ())}
+        return {name: cells for name, cells in columns.items() if set(cells) != {ABSENT}}
+
+    def task_legend(self) -> str:
+        unit = "" if self.is_loss else " in percent"
+        return (
+            f"Scores are {self.measure_name}{unit}. Old is the mean over earlier tasks, before and after the task. "
+            "Learned is the task's own score just after it, and Now is its latest."
+        )
+
+    def lost_labels(self) -> dict[int, list[LostLabel]]:
+        """For each task that compared labels, those that fell, the worst first."""
+        found = {}
+        for number, entry in enumerate(self.history, 1):
+            listed = (entry.get("retention") or {}).get("worst_labels")
+            if listed is not None:
+                fell = [_lost_label(label) for label in listed if label["after"] < (label["before"] or 0)]
+                found[number] = sorted(fell, key=lambda label: label.after - label.before)
+        return found
+
+    def shutoff(self) -> dict[str, Any] | None:
+        """Of the latest task that used it."""
+        used = [{"task": n} | entry["shutoff"] for n, entry in enumerate(self.history, 1) if entry.get("shutoff")]
+        return used[-1] if used else None
+
+    def notes(self) -> list[str]:
+        """What failed or is missing, and what a reader could misread."""
+        notes, last = [], self.scores.get(len(self.history), {})
+        limits = {number: entry.get("forgetting") or {} for number, entry in enumerate(self.history, 1)}
+        if exceeded := [number for number, limit in limits.items() if limit.get("held") is False]:
+            notes.append(f"The limit on forgetting was exceeded in {_tasks(exceeded)}.")
+        if unmeasured := [number for number in self.learned if number not in self.scores]:
+            notes.append(f"Nothing was measured in {_tasks(unmeasured)}. {HOW_TO_MEASURE}")
+        if last and (absent := [task for task in self.columns if task not in last]):
+            how = "" if unmeasured else f" {HOW_TO_MEASURE}"
+            notes.append(f"The figures leave out {_tasks(absent)}, for lack of rows to measure on.{how}")
+        if broken := sorted(last.keys() - {len(self.history)} - gains(self.history).keys()):
+            notes.append(f"Forgetting and backward transfer leave out {_tasks(broken)}, where scores have a gap.")
+        if changed := self._rows_changed():
+            notes.append(
+                f"The scored rows changed, or the model was edited, before {_tasks(changed)}, so the matrix can step "
+                "there without any forgetting. Forgetting and backward transfer compare only scores on the same rows."
+            )
+        return notes
+
+    def _rows_changed(self) -> list[int]:
+        latest: dict[int, Score] = {}
+        changed = []
+        for learned, row in self.scores.items():
+            previous = self.scores.get(learned - 1, {})
+            if any(_differ(latest[task], one, task in previous) for task, one in row.items() if task in latest):
+                changed.append(learned)
+            latest |= row
+        return changed
+
+    def _task_row(self, number: int, entry: Mapping[str, Any]) -> dict[str, str]:
+        row, last = self.scores.get(number, {}), self.scores.get(len(self.history), {})
+        old = [(one.before, one.after) for task, one in row.items() if task < number and one.before is not None]
+        before, after = map(fmean, zip(*old, strict=True)) if old else (None, None)
+        rows = sum(one.rows for one in row.values())
+        return {
+            "Task": f"{number}{' (prepared)' if entry.get('prepared') else ''}",
+            "Rows": f"{entry['rows']:,}",
+            "New labels": f"{len(entry['labels_added']):,}" if self._manifest["labels"] else ABSENT,
+            "Rows kept": f"{entry['replay_rows']:,}",
+            "Old before": self.score(before),
+            "Old after": self.score(after),
+            "Learned": self.score(row[number].after if number in row else None),
+            "Now": self.score(last[number].after if number in last else None),
+            "Limit": _limit(entry.get("forgetting") or {}),
+            "Measured on": f"{rows:,} {entry['retention']['source']}" if row else "nothing",
+        }
+
+
+def _differ(earlier: Score, later: Score, adjacent: bool) -> bool:
+    """Other rows show in their number or source, or in another score for what should be the same model."""
+    stepped = adjacent and later.before is not None and not isclose(earlier.after, later.before, rel_tol=JITTER)
+    return stepped or (earlier.rows, earlier.source) != (later.rows, later.source)
+
+
+def _lost_label(label: Mapping[str, Any]) -> LostLabel:
+    confusions = sorted(label["confused_with"].items(), key=lambda pair: -pair[1])
+    return LostLabel(label["label"], label["rows"], label["before"], label["after"], confusions)
+
+
+def _limit(forgetting: Mapping[str, Any]) -> str:
+    if forgetting.get("limit") is None:
+        return ABSENT
+    outcome = {True: "held", False: "exceeded", None: "unchecked"}[forgetting["held"]]
+    return f"{forgetting['limit']:g} {outcome}"
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def _tasks(numbers: Iterable[int]) -> str:
+    """Such as "tasks 1-3, 7"."""
+    runs = [[n for _, n in run] for _, run in groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])]
+    spans = ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
+    return f"task{'s' * (not spans.isdecimal())} {spans}"
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN."""
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not isfinite(value) else value
