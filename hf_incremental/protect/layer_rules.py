@@ -1,69 +1,179 @@
-"""Each row's squared gradient of a layer's parameters, from the layer's input and the gradient of its output.
+"""Each row's gradient of an operation's weights, from the operation's input and the gradient of its output.
 
-A layer that runs several times in a pass, as in ALBERT, has several such pairs. They count as more positions of the
-same row, so they are summed before squaring.
+The rules are for torch's functions, and take their arguments, so they hold in any module that calls them. The first
+dimension of an input is the rows, or the rows folded together with what follows them.
 """
 
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
 
-Uses = list[tuple[Tensor, Tensor]]
-Sums = Mapping[Any, Tensor]
+from hf_incremental.protect.row_gradients import Dense, Lookup, Part, Product
+
+PartOf = Callable[[Tensor, int], Part]
+"""From the gradient of the output and the number of rows."""
+Sizes = int | Sequence[int]
 
 
-def _positions(values: list[Tensor], width: int) -> Tensor:
-    """As (rows, positions, width)."""
-    return torch.cat([value.reshape(len(value), -1, width) for value in values], 1)
+class Layer(NamedTuple):
+    input: Tensor
+    weights: list[tuple[Tensor | None, PartOf]]
 
 
-def _add_squares(sums: Sums, parameter: Tensor | None, gradients: Tensor) -> None:
-    """For a parameter whose gradient in a row is the sum of `gradients` over its positions."""
-    if parameter in sums:
-        sums[parameter].add_(gradients.sum(1, dtype=torch.float32).square_().sum(0).view_as(sums[parameter]))
+def broadcast(shape: Sequence[int]) -> PartOf:
+    """For a weight of this shape, whose values were repeated to give the output."""
+
+    def part(gradient: Tensor, rows: int) -> Part:
+        by_row = gradient.unflatten(0, (rows, -1))
+        summed = by_row.float().sum_to_size(rows, *[1] * (gradient.ndim - len(shape)), *shape)
+        return Dense(summed.__getitem__, summed[0].numel())
+
+    return part
 
 
-def _linear(layer: nn.Linear, uses: Uses, sums: Sums) -> None:
-    gradients = _positions([gradient for _, gradient in uses], layer.out_features)
-    _add_squares(sums, layer.bias, gradients)
-    if layer.weight not in sums:
-        return
-    inputs = _positions([source for source, _ in uses], layer.in_features).float()
-    total, buffer = sums[layer.weight], torch.empty_like(sums[layer.weight])
-    # One reused buffer stays in the cache, where a tensor of all rows' gradients would not.
-    for row_gradients, row_inputs in zip(gradients.float(), inputs, strict=True):
-        torch.mm(row_gradients.T, row_inputs, out=buffer)
-        total.addcmul_(buffer, buffer)
+def _positions(values: Tensor, rows: int) -> Tensor:
+    return values.reshape(rows, -1, values.shape[-1])
 
 
-def _embedding(layer: nn.Embedding, uses: Uses, sums: Sums) -> None:
-    ids = _positions([source for source, _ in uses], 1)[..., 0]
-    gradients = _positions([gradient for _, gradient in uses], layer.embedding_dim).float()
-    if layer.padding_idx is not None:
-        gradients = gradients * (ids != layer.padding_idx)[..., None]
-    # A token that occurs twice in a row has one gradient there.
-    rows = torch.arange(len(ids), device=ids.device)[:, None]
-    pairs, where = (rows * layer.num_embeddings + ids).unique(return_inverse=True)
-    summed = gradients.new_zeros(len(pairs), layer.embedding_dim)
-    summed.index_add_(0, where.flatten(), gradients.flatten(0, 1))
-    sums[layer.weight].index_add_(0, pairs % layer.num_embeddings, summed.square_())
+def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Layer | None:
+    def part(gradient: Tensor, rows: int) -> Part:
+        return Product(_positions(gradient, rows), _positions(input, rows).to(gradient.dtype))
+
+    return Layer(input, [(weight, part), (bias, broadcast(weight.shape[:1]))]) if weight.ndim == 2 else None
 
 
-def _layer_norm(layer: nn.LayerNorm, uses: Uses, sums: Sums) -> None:
-    width = layer.weight.numel()
-    gradients = _positions([gradient for _, gradient in uses], width).float()
-    normalised = functional.layer_norm(
-        _positions([source for source, _ in uses], width).float(), [width], eps=layer.eps
-    )
-    _add_squares(sums, layer.weight, gradients * normalised)
-    _add_squares(sums, layer.bias, gradients)
+def _matmul(input: Tensor, other: Tensor) -> Layer | None:
+    def part(gradient: Tensor, rows: int) -> Part:
+        return Product(_positions(input, rows).to(gradient.dtype), _positions(gradient, rows))
+
+    return Layer(input, [(other, part)]) if other.ndim == 2 else None
 
 
-RULES: dict[type[nn.Module], Callable[[Any, Uses, Sums], None]] = {
-    nn.Linear: _linear,
-    nn.Embedding: _embedding,
-    nn.LayerNorm: _layer_norm,
+def _addmm(input: Tensor, mat1: Tensor, mat2: Tensor, **scales: float) -> Layer | None:
+    """GPT-2's `Conv1D`."""
+    product = _matmul(mat1, mat2)
+    if product is None or scales or input.ndim != 1:
+        return None
+    return Layer(mat1, [*product.weights, (input, broadcast(input.shape))])
+
+
+def _embedding(
+    input: Tensor, weight: Tensor, padding_idx: int | None = None, scale_grad_by_freq: bool = False, **_: Any
+) -> Layer | None:
+    def part(gradient: Tensor, rows: int) -> Part:
+        ids, values = input.reshape(rows, -1).long().contiguous(), _positions(gradient, rows)
+        if padding_idx is not None:
+            values = values * (ids != padding_idx % len(weight))[..., None]
+        return Lookup(ids, values, len(weight))
+
+    return None if scale_grad_by_freq else Layer(input, [(weight, part)])
+
+
+def _convolution(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Sizes = 1,
+    padding: Sizes | str = 0,
+    dilation: Sizes = 1,
+    groups: int = 1,
+) -> Layer | None:
+    """Modules pad in any other mode than with zeros before they call this."""
+    axes = weight.ndim - 2
+
+    def for_each_axis(sizes: Sizes) -> list[int]:
+        return [sizes] * axes if isinstance(sizes, int) else list(sizes) * (axes // len(sizes))
+
+    def part(gradient: Tensor, rows: int) -> Part:
+        gaps = for_each_axis(dilation)
+        reaches = [gap * (size - 1) for gap, size in zip(gaps, weight.shape[2:], strict=True)]
+        if padding == "same":
+            margins = [(reach // 2, reach - reach // 2) for reach in reaches]
+        else:
+            margins = [(size, size) for size in for_each_axis(0 if isinstance(padding, str) else padding)]
+        windows = input.to(gradient.dtype)
+        if any(after for _, after in margins):
+            windows = functional.pad(windows, [size for pair in reversed(margins) for size in pair])
+        for axis, (reach, step, gap) in enumerate(zip(reaches, for_each_axis(stride), gaps, strict=True), 2):
+            windows = windows.unfold(axis, reach + 1, step)[..., ::gap]
+        # Both become (rows, channels, [kernel,] folded, places). They are views, so only a chunk is ever copied.
+        windows = windows.unflatten(0, (rows, -1))
+        windows = windows.permute(0, 2, *range(3 + axes, 3 + 2 * axes), 1, *range(3, 3 + axes))
+        outputs = gradient.unflatten(0, (rows, -1)).transpose(1, 2)
+        places = outputs[0, 0].numel()
+
+        def dense(chosen: slice) -> Tensor:
+            left = outputs[chosen].reshape(-1, len(weight) // groups, places)
+            return left @ windows[chosen].reshape(len(left), -1, places).mT
+
+        return Dense(dense, max(weight.numel(), windows[0].numel()))
+
+    if input.ndim != weight.ndim:
+        return None
+    return Layer(input, [(weight, part), (bias, broadcast(_channels(len(weight), input)))])
+
+
+def _channels(count: int, input: Tensor) -> list[int]:
+    return [count, *[1] * (input.ndim - 2)]
+
+
+def _norm(
+    input: Tensor,
+    normalise: Callable[[Tensor], Tensor],
+    shape: Sequence[int],
+    weight: Tensor | None,
+    bias: Tensor | None,
+) -> Layer | None:
+    def part(gradient: Tensor, rows: int) -> Part:
+        return broadcast(shape)(normalise(input.float()).mul_(gradient), rows)
+
+    return Layer(input, [(weight, part), (bias, broadcast(shape))]) if input.ndim > len(shape) else None
+
+
+def _layer_norm(
+    input: Tensor, shape: Sequence[int], weight: Tensor | None, bias: Tensor | None, eps: float
+) -> Layer | None:
+    return _norm(input, partial(functional.layer_norm, normalized_shape=shape, eps=eps), shape, weight, bias)
+
+
+def _rms_norm(input: Tensor, shape: Sequence[int], weight: Tensor | None, eps: float | None) -> Layer | None:
+    return _norm(input, partial(functional.rms_norm, normalized_shape=shape, eps=eps), shape, weight, None)
+
+
+def _group_norm(input: Tensor, groups: int, weight: Tensor | None, bias: Tensor | None, eps: float) -> Layer | None:
+    normalise = partial(functional.group_norm, num_groups=groups, eps=eps)
+    return _norm(input, normalise, _channels(input.shape[1], input), weight, bias)
+
+
+def _batch_norm(
+    input: Tensor, mean: Tensor, variance: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, **_: Any
+) -> Layer | None:
+    def normalise(values: Tensor) -> Tensor:
+        return functional.batch_norm(values, mean.float(), variance.float(), eps=eps)
+
+    return _norm(input, normalise, _channels(input.shape[1], input), weight, bias)
+
+
+LAYERS: dict[Callable[..., Any], Callable[..., Layer | None]] = {
+    functional.linear: _linear,
+    **dict.fromkeys([torch.matmul, Tensor.matmul], _matmul),
+    torch.addmm: _addmm,
+    functional.embedding: _embedding,
+    **dict.fromkeys([functional.conv1d, functional.conv2d, functional.conv3d], _convolution),
+    functional.layer_norm: _layer_norm,
+    functional.rms_norm: _rms_norm,
+    functional.group_norm: _group_norm,
+    functional.batch_norm: _batch_norm,
 }
+IN_PLACE = {Tensor.add_, Tensor.sub_, Tensor.mul_, Tensor.div_}
+BROADCASTING = {
+    *(getattr(owner, name) for owner in (torch, Tensor) for name in ("add", "sub", "mul", "div", "where")),
+    *IN_PLACE,
+    functional.scaled_dot_product_attention,
+}
+"""These give the same result when a weight is first repeated for each row."""
+REPEATING = {Tensor.expand, Tensor.expand_as, Tensor.repeat}

@@ -1,56 +1,36 @@
 """Each trainable parameter's squared gradient, row by row, summed over rows."""
 
-from collections import defaultdict
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Generator, Sequence
+from contextlib import closing
 
-import numpy as np
 import torch
 from torch import Tensor, nn
+from tqdm.auto import tqdm
 
-from hf_incremental.protect.layer_rules import RULES
-from hf_incremental.rows import Batch, Rows, sweep
+from hf_incremental.protect.padding_effect import Losses, batchable_groups
+from hf_incremental.protect.taps import NotBatchableError, Sums, Taps, Verdicts
+from hf_incremental.rows import Batch, Rows, evaluating, sweep
 
-Losses = Callable[[Tensor, Batch], Tensor]
-"""Runs the model on a batch, given with its rows' positions, and returns one loss for each row."""
-Sums = dict[nn.Parameter, Tensor]
-_PROBE_ROWS = 3
+__all__ = ["Losses", "squared_gradients"]
+
+_CHECKED_ROWS = 3
 
 
 @torch.enable_grad()
 def squared_gradients(
     model: nn.Module, rows: Rows, losses: Losses, positions: Sequence[int], batch_size: int, progress: str | None = None
 ) -> dict[str, Tensor]:
-    """The float32 sum over `positions` of each row's squared gradient, by parameter name."""
-    parameters = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
-    sums = _zeros(list(parameters.values()))
-    if len(positions) and sums:
-        batched = _verified(model, rows, losses, positions, list(sums))
-        _add_batched(model, rows, losses, positions, {key: sums[key] for key in batched}, batch_size, progress)
-        _add_row_by_row(
-            model, rows, losses, positions, {key: sums[key] for key in sums if key not in batched}, progress
-        )
-    return {name: sums[parameter] for name, parameter in parameters.items()}
+    """The float32 sum over `positions` of each row's squared gradient, by parameter name, with dropout off.
 
-
-def _verified(
-    model: nn.Module, rows: Rows, losses: Losses, positions: Sequence[int], parameters: list[nn.Parameter]
-) -> set[nn.Parameter]:
-    """The parameters whose rules give the true values on a few rows.
-
-    A rule fails where a model ties a weight, reads it outside its layer or folds rows together, and only running the
-    model shows that.
+    This takes one backward pass a batch. A model that uses a weight in a way that has no rule takes one a row.
     """
-    by_length = np.array(positions)[np.argsort(rows.lengths[list(positions)], kind="stable")]
-    probe = by_length[np.linspace(0, (len(by_length) - 1) // 2, _PROBE_ROWS, dtype=int)].tolist()
-    fast, slow = _zeros(parameters), _zeros(parameters)
-    _add_batched(model, rows, losses, probe, fast, _PROBE_ROWS)
-    _add_row_by_row(model, rows, losses, probe, slow)
-    rounded = parameters[0].dtype.itemsize < 4 or torch.is_autocast_enabled(parameters[0].device.type)
-    tolerance, floor = (0.2, 1e-4) if rounded else (1e-3, 1e-9)
-    # Gradients that are zero in theory, such as that of an attention key's bias, are rounding noise on both sides.
-    noise = floor * sum(float(total.sum()) for total in slow.values())
-    return {key for key in parameters if fast[key].sub_(slow[key]).abs_().sum() <= tolerance * slow[key].sum() + noise}
+    parameters = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+    sums: Sums = {parameter: torch.zeros_like(parameter, dtype=torch.float32) for parameter in parameters.values()}
+    if len(positions) and sums:
+        with evaluating(model), torch.compiler.set_stance("force_eager"):
+            if not _add_batched(model, rows, losses, positions, sums, batch_size, progress):
+                _add_row_by_row(model, rows, losses, positions, sums, progress)
+    return {name: sums[parameter] for name, parameter in parameters.items()}
 
 
 def _add_batched(
@@ -60,53 +40,59 @@ def _add_batched(
     positions: Sequence[int],
     sums: Sums,
     batch_size: int,
-    progress: str | None = None,
-) -> None:
-    layers = [
-        module
-        for module in model.modules()
-        if type(module) in RULES and any(parameter in sums for parameter in module.parameters())
-    ]
-    calls: list[tuple[nn.Module, Tensor, Tensor]] = []
+    progress: str | None,
+) -> bool:
+    """False, with `sums` back at zero, if the model turns out not to allow it."""
+    first, *others = batchable_groups(model, rows, losses, positions) if batch_size > 1 else [list(positions)]
+    # The first batch takes a second backward pass, to check the taps, so it is kept small.
+    groups = [first[:_CHECKED_ROWS], first[_CHECKED_ROWS:], *others]
+    verdicts: Verdicts = {}
+    try:
+        with closing(_batches(model, rows, groups, batch_size, progress)) as batches:
+            for chosen, batch in batches:
+                while not _add_batch(losses, chosen, batch, Taps(sums, verdicts, batch, len(chosen))):
+                    pass
+    except NotBatchableError:
+        for total in sums.values():
+            total.zero_()
+        return False
+    return True
 
-    def record(layer: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
-        if not inputs:
-            return output
-        source = inputs[0].detach()
-        if isinstance(layer, nn.Embedding) and source.ndim == 2 and len(source) == 1:
-            # Position ids are shared by the batch, which would sum the rows' gradients before they are squared.
-            source, output = source.expand(len(chosen), -1), output.repeat(len(chosen), 1, 1)
-        if len(source) == len(chosen):
-            calls.append((layer, source, output))
-        return output
 
-    with ExitStack() as hooks:
-        for layer in layers:
-            hooks.enter_context(layer.register_forward_hook(record))
-        for chosen, batch in sweep(model, rows, positions if layers else [], batch_size, progress):
-            loss = losses(chosen, batch).sum()
-            # Asking only for the outputs' gradients spares autograd the weights' own.
-            outputs = [output for *_, output in calls]
-            gradients = torch.autograd.grad(loss, outputs, allow_unused=True) if calls else ()
-            by_layer = defaultdict(list)
-            for (layer, source, _), gradient in zip(calls, gradients, strict=True):
-                if gradient is not None:
-                    by_layer[layer].append((source, gradient))
-            calls.clear()
-            with torch.no_grad(), torch.autocast(loss.device.type, enabled=False):
-                for layer, uses in by_layer.items():
-                    RULES[type(layer)](layer, uses, sums)
+def _add_batch(losses: Losses, chosen: Tensor, batch: Batch, taps: Taps) -> bool:
+    """False if a tap proved to be in the wrong place, which the next try leaves out."""
+    try:
+        with taps:
+            # A copy, since `losses` may take the labels out and the batch may be needed again.
+            found = losses(chosen, dict(batch))
+        if confirmed := taps.confirmed(found):
+            taps.add_squares(found)
+        return confirmed
+    finally:
+        taps.release()
 
 
 def _add_row_by_row(
-    model: nn.Module, rows: Rows, losses: Losses, positions: Sequence[int], sums: Sums, progress: str | None = None
+    model: nn.Module, rows: Rows, losses: Losses, positions: Sequence[int], sums: Sums, progress: str | None
 ) -> None:
-    for chosen, batch in sweep(model, rows, positions if sums else [], 1, progress):
-        gradients = torch.autograd.grad(losses(chosen, batch).sum(), list(sums), allow_unused=True)
-        for total, gradient in zip(sums.values(), gradients, strict=True):
-            if gradient is not None:
-                total.addcmul_(gradient.float(), gradient.float())
+    with closing(_batches(model, rows, [list(positions)], 1, progress)) as batches:
+        for chosen, batch in batches:
+            _add_row(losses(chosen, batch).sum(), sums)
 
 
-def _zeros(parameters: list[nn.Parameter]) -> Sums:
-    return {parameter: torch.zeros_like(parameter, dtype=torch.float32) for parameter in parameters}
+def _add_row(loss: Tensor, sums: Sums) -> None:
+    gradients = torch.autograd.grad(loss, list(sums), allow_unused=True) if loss.requires_grad else ()
+    for total, gradient in zip(sums.values(), gradients, strict=False):
+        if gradient is not None:
+            dense = gradient.to_dense()
+            total.addcmul_(dense, dense)
+
+
+def _batches(
+    model: nn.Module, rows: Rows, groups: list[list[int]], batch_size: int, progress: str | None
+) -> Generator[tuple[Tensor, Batch], None, None]:
+    with tqdm(total=sum(map(len, groups)), desc=progress, disable=not progress, unit="row", leave=False) as bar:
+        for group in filter(None, groups):
+            for chosen, batch in sweep(model, rows, group, batch_size):
+                yield chosen, batch
+                bar.update(len(chosen))

@@ -1,0 +1,160 @@
+"""The forms that each row's gradient of a weight takes, and the cheapest way to square each.
+
+A weight that is used several times, because it is tied or its layer runs again, has a part for each use. A row's
+parts are summed before they are squared. Nothing here waits for the device, or loops over rows on an accelerator.
+"""
+
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+# The most values in a temporary tensor. On a CPU they should stay in the cache.
+_CHUNK_VALUES = {"cpu": 2**20}
+_ACCELERATOR_CHUNK_VALUES = 2**26
+
+
+@dataclass
+class Product:
+    """A row's gradient is `left[row].T @ right[row]`. Both are (rows, positions, width)."""
+
+    left: Tensor
+    right: Tensor
+
+    @property
+    def size(self) -> int:
+        return self.left.shape[2] * self.right.shape[2]
+
+    def dense(self, rows: slice) -> Tensor:
+        return self.left[rows].mT @ self.right[rows]
+
+
+@dataclass
+class Lookup:
+    """A row's gradient is zero but for the `values` (rows, positions, width), added at `ids` (rows, positions)."""
+
+    ids: Tensor
+    values: Tensor
+    entries: int
+
+    @property
+    def size(self) -> int:
+        return self.entries * self.values.shape[2]
+
+    def dense(self, rows: slice) -> Tensor:
+        return _gathered(self.ids[rows], self.values[rows], self.entries)
+
+
+@dataclass
+class Dense:
+    """`dense` gives some rows' whole gradients, and needs room for `size` values a row."""
+
+    dense: Callable[[slice], Tensor]
+    size: int
+
+
+Part = Product | Lookup | Dense
+
+
+def pulled_back(part: Part, weight: Tensor, parameter: Tensor) -> Dense:
+    """The chain rule, for a `weight` that the model computed from `parameter`."""
+
+    def of_row(gradient: Tensor) -> Tensor:
+        return torch.autograd.grad(weight, parameter, gradient, retain_graph=True, materialize_grads=True)[0]
+
+    def dense(rows: slice) -> Tensor:
+        with warnings.catch_warnings():
+            # torch loops over the rows of a weight norm, and asks the user to report that.
+            warnings.filterwarnings("ignore", "There is a performance drop")
+            return torch.vmap(of_row)(part.dense(rows).reshape(-1, *weight.shape).to(weight.dtype))
+
+    return Dense(dense, max(part.size, parameter.numel()))
+
+
+def add_squares(total: Tensor, parts: Sequence[Part], rows: int) -> None:
+    """Add each row's squared gradient to `total`."""
+    products = [part for part in parts if isinstance(part, Product)]
+    lookups = [part for part in parts if isinstance(part, Lookup)]
+    if len(products) + len(lookups) < len(parts):
+        _add_dense(total, parts, rows)
+        return
+    product = None
+    if products:
+        product = Product(_joined([part.left for part in products]), _joined([part.right for part in products]))
+        _add_product(total, product)
+    if lookups:
+        ids, values = _joined([part.ids for part in lookups]), _joined([part.values for part in lookups])
+        _add_lookup(total, ids, values, product)
+
+
+def _add_dense(total: Tensor, parts: Sequence[Part], rows: int) -> None:
+    step = _fitting(total, max(part.size for part in parts))
+    for start in range(0, rows, step):
+        first, *others = (part.dense(slice(start, start + step)).reshape(-1, *total.shape) for part in parts)
+        _add_rows(total, sum(others, first.float()))
+
+
+def _add_product(total: Tensor, product: Product) -> None:
+    left, right = product.left, product.right
+    rows, positions, width = right.shape
+    if positions == 1:
+        total.addmm_(left[:, 0].float().square().T, right[:, 0].float().square())
+    elif total.is_cpu and rows * total.numel() > _CHUNK_VALUES["cpu"]:
+        # One reused buffer stays in the cache, where a tensor of all rows' gradients would not.
+        height = _fitting(total, width)
+        buffer = right.new_empty(min(height, len(total)), width)
+        for band, columns in zip(total.split(height), left.mT.split(height, 1), strict=True):
+            gradient = buffer[: len(band)]
+            for row_left, row_right in zip(columns, right, strict=True):
+                torch.mm(row_left, row_right, out=gradient)
+                band.addcmul_(gradient, gradient)
+    else:
+        height = _fitting(total, rows * width)
+        for band, columns in zip(total.split(height), left.mT.split(height, 1), strict=True):
+            _add_rows(band, columns @ right)
+
+
+def _add_lookup(total: Tensor, ids: Tensor, values: Tensor, tied: Product | None) -> None:
+    """Touches only the entries that were looked up."""
+    entries = ids.sort().values
+    # A token that occurs twice in a row has one gradient there, which goes to the first of its places in `entries`.
+    found = _gathered(torch.searchsorted(entries, ids), values, ids.shape[1])
+    factor = found
+    if tied:
+        # The product's own square is in `total`, and (p + e)² - p² = e (e + 2p).
+        columns = tied.left.gather(2, entries[:, None].expand(-1, tied.left.shape[1], -1))
+        factor = found.add(columns.mT @ tied.right, alpha=2)
+    total.index_add_(0, entries.flatten(), found.mul_(factor).flatten(0, 1))
+    if tied:
+        # Where the two cancel, rounding may leave less than zero.
+        total[entries] = total[entries].clamp_(min=0)
+
+
+def _add_rows(total: Tensor, gradients: Tensor) -> None:
+    if len(gradients) == 1:
+        total.addcmul_(gradients[0], gradients[0])
+    elif total.is_cpu:
+        total.add_(gradients.float().square().sum(0))
+    else:
+        # This reads the gradients once, and writes nothing of their size.
+        norms = torch.linalg.vector_norm(gradients, dim=0, dtype=torch.promote_types(gradients.dtype, total.dtype))
+        total.addcmul_(norms, norms)
+
+
+def _gathered(places: Tensor, values: Tensor, count: int) -> Tensor:
+    """Each row's `values`, summed by their place among `count`."""
+    rows, _, width = values.shape
+    starts = torch.arange(rows, device=places.device)[:, None] * count
+    summed = values.new_zeros(rows * count, width, dtype=torch.float32)
+    return summed.index_add_(0, (places + starts).flatten(), values.flatten(0, 1).float()).view(rows, count, width)
+
+
+def _joined(uses: list[Tensor]) -> Tensor:
+    """Further uses count as more positions of the same row."""
+    return uses[0] if len(uses) == 1 else torch.cat(uses, 1)
+
+
+def _fitting(total: Tensor, size: int) -> int:
+    return max(1, _CHUNK_VALUES.get(total.device.type, _ACCELERATOR_CHUNK_VALUES) // max(1, size))
