@@ -2,10 +2,11 @@
 
 import re
 from collections.abc import Iterator
-from itertools import islice
+from itertools import chain, islice
 
 from hf_incremental.errors import DataError
 from hf_incremental.files.decoding import TextFile
+from hf_incremental.files.roles import TAGS, Role
 from hf_incremental.files.table import Request, Row, Table
 
 SUFFIXES = [".conll", ".conllu", ".bio", ".iob", ".iob2"]
@@ -15,7 +16,8 @@ CONLLU_WIDTH, CONLLU_UPOS = 10, 3
 # CoNLL-U lists a contraction (1-2) and an elided word (1.1) beside the sentence's words.
 NOT_A_WORD = re.compile(r"\d+[-.]\d+")
 ENTITY_TAG = re.compile(r"O|[BIESLU]-\S+")
-HEADER = re.compile(r"(?:word|token|form|text)s?\b.*\b(?:ner|(?:ner_)?tags?|labels?)", re.IGNORECASE)
+WORD = Role("text", ("word words token tokens form", "text"))
+SENTENCE_ID = Role("sentence", ("sentence sentence# sentenceid sentid",))
 
 
 def _fields(line: str) -> list[str]:
@@ -39,52 +41,55 @@ def has_entity_tags(file: TextFile) -> bool:
 
 
 def read_conll(file: TextFile, request: Request) -> Table:
-    """Columns are called by their numbers, but for the words and the tags where no flag names those."""
+    """Without a header, columns are called by their numbers, but for the words and the tags where no flag is given."""
     if request.target != "tags":
         raise DataError(f"{file.name} holds a tag for each word. It needs a model for token classification.")
     sample = _sample(file)
     if not sample:
         return Table(file.name, [], iter([]))
-    header = bool(HEADER.fullmatch(" ".join(sample[0])))
-    width = len(sample[0])
+    options, first = request.options, sample[0]
+    words = WORD.matches(first, options.text_column) or WORD.matches(first, None)
+    if words and (TAGS.matches(first, options.label_column) or TAGS.matches(first, None)) not in ([], words):
+        columns = ["tokens" if i == words[0] and not options.text_column else name for i, name in enumerate(first)]
+        return Table(file.name, columns, _sentences(file, len(first), False, first))
+    width = len(first)
     numbered = width > 2 and all(fields[0].isdecimal() or NOT_A_WORD.fullmatch(fields[0]) for fields in sample)
     columns = [str(position + 1) for position in range(width)]
     word, tag = int(numbered), CONLLU_UPOS if numbered and width == CONLLU_WIDTH else width - 1
-    if not request.options.text_column:
+    if not options.text_column:
         columns[word] = "tokens"
-    if not request.options.label_column and tag != word:
+    if not options.label_column and tag != word:
         columns[tag] = "label"
-    table = Table(file.name, columns, _sentences(file, width, numbered, sample[0] if header else None))
-    if width > 2 and not request.options.label_column and request.labelled:
+    table = Table(file.name, columns, _sentences(file, width, numbered, None))
+    if width > 2 and not options.label_column and request.labelled:
         table.notes.append(f"{file.name}: took column {tag + 1} as the tags. --label-column gives another number.")
     return table
 
 
 def _sentences(file: TextFile, width: int, numbered: bool, header: list[str] | None) -> Iterator[Row]:
-    """A sentence's number is that of its first line."""
+    """A sentence ends at a blank line, or where a column of sentence ids changes. Its number is its first line's."""
+    ids = SENTENCE_ID.matches(header or [], None)
     start = 0
     words: list[list[str]] = []
-    for number, line in enumerate(file.lines(), 1):
-        if not (fields := _fields(line)):
-            if words:
-                yield start, list(map(list, zip(*words, strict=True)))
-            words = []
-            continue
+    for number, line in enumerate(chain(file.lines(), [""]), 1):
+        fields = _fields(line)
         # A # is also a word, and so is a hashtag.
         comment = line.startswith("#") and (numbered or (line[1:2] == " " and (len(fields) != width or "=" in line)))
-        if (not words and (comment or fields == header)) or (numbered and NOT_A_WORD.fullmatch(fields[0])):
+        if (not words and (comment or fields == header)) or (numbered and fields and NOT_A_WORD.fullmatch(fields[0])):
             continue
-        if len(fields) != width:
+        if fields and len(fields) != width:
             raise DataError(
                 f"{file.name}, line {number}: {len(fields)} columns, where the first word has {width}. "
                 "Write one word a line, with its tag after a tab."
             )
-        if len(words) == MAX_SENTENCE_WORDS:
+        if words and (not fields or any(fields[index] not in ("", words[0][index]) for index in ids)):
+            yield start, list(map(list, zip(*words, strict=True)))
+            words = []
+        if fields:
+            start = start if words else number
+            words.append(fields)
+        if len(words) > MAX_SENTENCE_WORDS:
             raise DataError(
                 f"{file.name}, line {start}: a sentence of over {MAX_SENTENCE_WORDS:,} words. "
                 "Put a blank line after each sentence."
             )
-        start = start if words else number
-        words.append(fields)
-    if words:
-        yield start, list(map(list, zip(*words, strict=True)))

@@ -13,13 +13,15 @@ from hf_incremental.files.scratch import scratch_folder
 from hf_incremental.files.table import Modality, Request, Table
 
 BATCH_ROWS = 256
+CSV_AS_TEXT = {"na_filter": False, "converters": dict.fromkeys(range(1_000), str)}
 MEDIA: dict[type, Modality] = {datasets.Image: "image", datasets.Audio: "audio"}
 
 
 def read_parquet(path: Path, request: Request) -> Table:
     def batches() -> Iterator[pa.RecordBatch]:
-        with pq.ParquetFile(path) as file:
-            yield from file.iter_batches(BATCH_ROWS)
+        # Without a buffer, a whole row group is held, and most files are one row group.
+        with pq.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
+            yield from file.iter_batches(BATCH_ROWS, use_threads=False)
 
     try:
         features = datasets.Features.from_arrow_schema(pq.read_schema(path))
@@ -37,8 +39,12 @@ def read_saved(path: Path, request: Request) -> Table:
 
 
 def read_hub(name: str, request: Request) -> Table:
+    source = {"path": name, "name": request.options.subset, "cache_dir": str(scratch_folder())}
     try:
-        splits = datasets.load_dataset(name, request.options.subset, cache_dir=str(scratch_folder()))
+        builder = datasets.load_dataset_builder(**source)
+        # Where the data set declares no types, the CSV loader would read NA as empty and 007 as 7.
+        untyped = builder.name == "csv" and not builder.info.features
+        splits = datasets.load_dataset(**source, **(CSV_AS_TEXT if untyped else {}))
     except Exception as error:  # The client, its transport and each format's builder raise unrelated types.
         raise DataError(
             f"{name}: no such file or folder, and it cannot be loaded from the Hub ({error}). "

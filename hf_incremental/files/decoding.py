@@ -8,6 +8,7 @@ from typing import IO
 import chardet
 
 from hf_incremental.errors import DataError
+from hf_incremental.files.table import MAX_WHOLE_BYTES, check_fits_in_memory
 
 ENCODING_SAMPLE_BYTES = 4_000_000
 # Left to choose among all code pages, a detector takes short Western texts for Baltic or Central European ones.
@@ -28,6 +29,7 @@ class TextFile:
                 compat_names=False,
             )["encoding"]
         )
+        self.size = stream.seek(0, io.SEEK_END)
         # An ASCII sample says nothing about the rest of the file.
         self.encoding = encoding if encoding and encoding != "ascii" else "utf-8"
         try:
@@ -42,7 +44,7 @@ class TextFile:
         return [f"{self.name}: not Unicode, read as {self.encoding}. --encoding sets another encoding."]
 
     def lines(self) -> Iterator[str]:
-        return self._read(self._text.readline)
+        return self._read(lambda: self._text.readline(MAX_WHOLE_BYTES + 1))
 
     def blocks(self, characters: int) -> Iterator[str]:
         return self._read(lambda: self._text.read(characters))
@@ -56,6 +58,7 @@ class TextFile:
         lines = 0
         try:
             for position, part in enumerate(iter(next_part, "")):
+                check_fits_in_memory(self.name, len(part), "a line")
                 yield part if position else part.removeprefix("\ufeff")
                 lines += part.count("\n")
         except UnicodeError as error:

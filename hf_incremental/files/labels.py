@@ -16,6 +16,7 @@ MAX_LABEL_CHARACTERS = 1_000
 UNIQUE_CHECK_ROWS = 20
 UNIQUE_SHARE = 0.9
 WHOLE_NUMBER = re.compile(r"(0|-?[1-9][0-9]*)(?:\.0+)?")
+STRAY_PUNCTUATION = re.compile(r"(?<=\w)(?:[_-]|[.,;:]\Z)")
 SPREADSHEET_ERROR = re.compile(r"#(?:N/A|REF!|VALUE!|NAME\?|DIV/0!|NUM!|NULL!)")
 
 
@@ -74,6 +75,7 @@ class Spellings:
             )
         new = set(labels.values()).difference(self._known)
         if training:
+            notes += self._lookalikes(new)
             self._refuse_too_many(len(new), column_is_certain)
         elif new and self._known:
             uses = sum(self._counts[spelling] for spelling in labels if labels[spelling] in new)
@@ -124,6 +126,14 @@ class Spellings:
         folded = unicodedata.normalize("NFKC", _spelling(label)).casefold()
         # Cf holds the invisible characters that come along with pasted text.
         return "".join(char for char in folded if not char.isspace() and unicodedata.category(char) != "Cf")
+
+    def _lookalikes(self, new: set[str]) -> list[str]:
+        """Punctuation can tell labels apart, so these stay as they are."""
+        groups = defaultdict(list)
+        for label in [*self._known, *sorted(new)]:
+            groups[STRAY_PUNCTUATION.sub("", self._key(label))].append(label)
+        alike = [" / ".join(group) for group in groups.values() if len(group) > 1 and not new.isdisjoint(group)]
+        return [f"{self._name}: kept labels apart that differ only by punctuation: {quoted(alike, 5)}."] * bool(alike)
 
     def _refuse_too_many(self, new: int, column_is_certain: bool) -> None:
         if new + len(self._known) > MAX_LABELS:

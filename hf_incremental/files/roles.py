@@ -56,6 +56,7 @@ LABEL = Role(
 )
 TAGS = Role("label", ("nertags nerlabels ner", "tags labels tag label", "upos postags"))
 ANSWER = Role("label", ("target tgt output completion response answer summary highlights translation", "label labels"))
+REPLY = Role("label", ("output completion response answer",))
 
 INPUT_ROLES = {
     "tags": Role("text", WORDS.obvious + TEXT.obvious),
@@ -112,6 +113,11 @@ def find_inputs(table: Table, request: Request) -> list[int]:
         table.notes.append(f"{table.name}: took {names[0]!r} and {names[1]!r} as a pair of texts.")
         return pair
     index = role.find(table, options.text_column)
+    if request.running_text and _key(table.columns[index]) != "text" and REPLY.matches(table.columns, None):
+        raise DataError(
+            f"{table.name} has prompts and answers ({quoted(table.columns)}), but this model learns one column of "
+            "texts. Join them in a column called text, or name one with --text-column."
+        )
     if pair[:1] == [index]:
         table.notes.append(f"{table.name}: read {names[0]!r} alone. --text-pair-column adds {names[1]!r}.")
     return [index]

@@ -7,17 +7,17 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from hf_incremental.errors import DataError
-from hf_incremental.files import conll, data_sets, folders, running_text, text_files, workbooks
+from hf_incremental.files import conll, data_sets, folders, json_files, running_text, text_files, workbooks
 from hf_incremental.files.decoding import TextFile
 from hf_incremental.files.table import Request, Table
 
 TEXT_READERS = {
     ".csv": text_files.read_delimited,
     **dict.fromkeys([".tsv", ".tab"], text_files.read_tabbed),
-    **dict.fromkeys([".json", ".jsonl", ".ndjson"], text_files.read_json),
+    **dict.fromkeys([".json", ".jsonl", ".ndjson"], json_files.read_json),
     **dict.fromkeys(running_text.SUFFIXES, text_files.read_plain),
     **dict.fromkeys(conll.SUFFIXES, conll.read_conll),
     "": text_files.read_unnamed,
@@ -38,7 +38,25 @@ def open_table(source: str, request: Request) -> Iterator[Table]:
             raise DataError(f"{source} cannot be read ({error}). Check the path and its permissions.") from None
         if not table.columns:
             raise DataError(f"{table.name} has no rows. Check that it is the right file, and that it was saved.")
+        options = request.options
+        for chosen in (options.text_column, options.text_pair_column, options.label_column):
+            if chosen and chosen not in table.columns and chosen.partition(".")[0] in table.columns:
+                _add_nested_column(table, chosen)
         yield table
+
+
+def _add_nested_column(table: Table, name: str) -> None:
+    """A name such as translation.en stands for a key inside the cells of a column."""
+    column, *keys = name.split(".")
+    index = table.columns.index(column)
+
+    def value(cell: Any) -> Any:
+        for key in keys:
+            cell = cell.get(key) if isinstance(cell, dict) else None
+        return cell
+
+    table.columns = [*table.columns, name]
+    table.rows = ((number, cells and [*cells, value(cells[index])]) for number, cells in table.rows)
 
 
 def _open(source: str, request: Request, stack: ExitStack) -> Table:

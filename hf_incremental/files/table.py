@@ -11,6 +11,7 @@ from hf_incremental.errors import DataError
 from hf_incremental.read_options import ReadOptions
 
 MAX_FIELD_CHARACTERS = 10_000_000
+MAX_WHOLE_BYTES = 250_000_000
 
 Modality = Literal["text", "image", "audio"]
 Target = Literal["single_label", "multi_label", "regression", "tags", "text", "text_to_text"]
@@ -83,11 +84,21 @@ def text_in(cell: Any, name: str, number: int, role: str) -> str:
     """The text in a cell that must hold one. `role` is that of its column."""
     if isinstance(cell, list | dict | bytes):
         problem = f"is a {type(cell).__name__} value. Name a column of texts with --{role}-column."
+        problem += " A key inside a column is written column.key." if isinstance(cell, dict) else ""
     elif len(text := cell_text(cell)) > MAX_FIELD_CHARACTERS:
         problem = f"is over the limit of {MAX_FIELD_CHARACTERS:,} characters. Shorten it."
     else:
         return text
     raise DataError(f"{name}, row {number}: the {role} {problem}")
+
+
+def check_fits_in_memory(name: str, size: int, kind: str) -> None:
+    """For what cannot be read row by row."""
+    if size > MAX_WHOLE_BYTES:
+        raise DataError(
+            f"{name}: {kind} is loaded whole, and this one is over the limit of {MAX_WHOLE_BYTES // 10**6} MB. "
+            "Export the rows as CSV, JSON Lines or Parquet."
+        )
 
 
 def is_empty(cell: Any) -> bool:

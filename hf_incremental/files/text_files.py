@@ -1,16 +1,14 @@
-"""CSV, TSV, JSON, JSON Lines and plain text."""
+"""CSV and TSV, and text files whose extension leaves their form open."""
 
 import csv
-import json
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
 from itertools import islice
-from typing import Any
 
 from hf_incremental.errors import DataError
 from hf_incremental.files.conll import has_entity_tags, read_conll
 from hf_incremental.files.decoding import TextFile
 from hf_incremental.files.grids import HEADER_SEARCH_ROWS, Header, find_header, table_from_grid
-from hf_incremental.files.roles import names_input
+from hf_incremental.files.json_files import read_json
 from hf_incremental.files.running_text import read_running_text
 from hf_incremental.files.table import MAX_FIELD_CHARACTERS, Request, Row, Table
 
@@ -21,7 +19,7 @@ NO_SEPARATOR = "\x1f"
 
 def read_delimited(file: TextFile, request: Request) -> Table:
     separator, _ = _separator_and_header(file, request)
-    return table_from_grid(file.name, _delimited_rows(file, separator), request)
+    return table_from_grid(file.name, _delimited_rows(file, separator, request), request)
 
 
 def _separator_and_header(file: TextFile, request: Request) -> tuple[str, Header]:
@@ -29,7 +27,7 @@ def _separator_and_header(file: TextFile, request: Request) -> tuple[str, Header
     csv.field_size_limit(max(csv.field_size_limit(), MAX_FIELD_CHARACTERS))
     top = [line[:HEADER_CHARACTERS] for line in islice(file.lines(), HEADER_SEARCH_ROWS)]
     headers = {
-        separator: find_header(list(csv.reader(top, delimiter=separator, skipinitialspace=True)), request)
+        separator: find_header(list(_reader(top, separator, request, strict=False)), request)
         for separator in SEPARATORS
     }
     separator, header = max(
@@ -38,18 +36,29 @@ def _separator_and_header(file: TextFile, request: Request) -> tuple[str, Header
     return (separator if len(header.names) > 1 else NO_SEPARATOR), header
 
 
-def _delimited_rows(file: TextFile, separator: str) -> Iterator[Row]:
+def _reader(lines: Iterable[str], separator: str, request: Request, strict: bool) -> Iterator[list[str]]:
+    quote = None if request.options.literal_quotes else '"'
+    return csv.reader(lines, delimiter=separator, quotechar=quote, skipinitialspace=True, strict=strict)
+
+
+def _delimited_rows(file: TextFile, separator: str, request: Request) -> Iterator[Row]:
     # Without strict, one stray quote swallows the rows after it.
-    reader = csv.reader(file.lines(), delimiter=separator, skipinitialspace=True, strict=True)
+    reader = _reader(file.lines(), separator, request, strict=True)
     number = 0
     try:
         for number, cells in enumerate(reader, 1):
             yield number, cells
     except csv.Error as error:
+        if "field limit" in str(error):
+            raise DataError(
+                f"{file.name}, row {number + 1}: a cell is over the limit of {csv.field_size_limit():,} characters. "
+                "Shorten it, or close its quote."
+            ) from None
         problem = "text follows a closing quote" if "expected after" in str(error) else error
         raise DataError(
             f"{file.name}, row {number + 1}: not valid CSV ({problem}). "
-            'Close every quoted text, and write a quote inside it twice ("").'
+            'Close every quoted text, and write a quote inside it twice (""). '
+            "If the file quotes nothing, pass --literal-quotes."
         ) from None
 
 
@@ -92,39 +101,3 @@ def read_unnamed(file: TextFile, request: Request) -> Table:
         form = "running text" if table.continuous else "one text a line"
         table.notes.append(f"{file.name}: read as {form}. For a table, name its column with --text-column.")
     return table
-
-
-def read_json(file: TextFile, request: Request) -> Table:
-    """JSON Lines or one document, whatever the extension: `Dataset.to_json` writes lines into a .json file."""
-    first, second = file.first_lines()
-    if first.startswith("{") and first.endswith("}") and second:
-        return _table_from_records(
-            file.name, lambda: ((n, _parse(file, line, n)) for n, line in enumerate(file.lines(), 1) if line.strip())
-        )
-    document = _parse(file, "".join(file.lines()), 1) if first else []
-    records = document if isinstance(document, list) else [document]
-    if isinstance(document, dict) and not names_input(list(document), request):
-        # An export's wrapper, such as {"data": [...]}.
-        lists = [value for value in document.values() if isinstance(value, list)]
-        records = lists[0] if len(lists) == 1 else records
-    return _table_from_records(file.name, lambda: enumerate(records, 1))
-
-
-def _parse(file: TextFile, text: str, first_line: int) -> Any:
-    try:
-        return json.loads(text.rstrip())
-    except json.JSONDecodeError as error:
-        line = first_line + error.lineno - 1
-        raise DataError(f"{file.name}, line {line}: not valid JSON ({error.msg}). Correct that line.") from None
-
-
-def _table_from_records(name: str, read: Callable[[], Iterator[tuple[int, Any]]]) -> Table:
-    def records() -> Iterator[tuple[int, dict[str, Any]]]:
-        for number, record in read():
-            if not isinstance(record, dict | str):
-                raise DataError(f'{name}, row {number}: not an object. Write it as {{"text": …, "label": …}}.')
-            yield number, record if isinstance(record, dict) else {"text": record}
-
-    # A pass of its own, since a key may first appear in the last record.
-    columns = list({key: None for _, record in records() for key in record})
-    return Table(name, columns, ((number, [record.get(key) for key in columns]) for number, record in records()))

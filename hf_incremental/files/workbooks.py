@@ -7,16 +7,16 @@ from python_calamine import CalamineError, CalamineWorkbook
 from hf_incremental.errors import DataError
 from hf_incremental.files.grids import table_from_grid
 from hf_incremental.files.roles import roles_named
-from hf_incremental.files.table import Request, Table
+from hf_incremental.files.table import Request, Table, check_fits_in_memory
 
 
 def read_workbook(path: Path, request: Request) -> Table:
     """The sheet with the text and label columns; cover sheets and notes are passed over."""
+    check_fits_in_memory(str(path), path.stat().st_size, "a workbook")
     try:
         with CalamineWorkbook.from_path(path) as book:
             grids = {
-                name: book.get_sheet_by_name(name, load_merged_cells=False).to_python(skip_empty_area=False)
-                for name in book.sheet_names
+                name: book.get_sheet_by_name(name, load_merged_cells=False).iter_rows() for name in book.sheet_names
             }
     except CalamineError as error:
         raise DataError(f"{path} is not a readable workbook ({error}). Save it again, or export it as CSV.") from None

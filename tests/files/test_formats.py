@@ -3,8 +3,6 @@
 import csv
 import io
 import json
-import subprocess
-import sys
 from pathlib import Path
 
 import datasets
@@ -12,7 +10,7 @@ import openpyxl
 import pytest
 
 from hf_incremental.errors import DataError
-from hf_incremental.files import ReadOptions, decoding, read_examples, storage, table
+from hf_incremental.files import ReadOptions, decoding, read_examples
 
 ROWS = [
     ["El niño pagó 5 €, è vero", "pago"],
@@ -62,6 +60,9 @@ FORMS = {
     "lines.json": "\n".join(map(json.dumps, RECORDS)),
     "list.json": json.dumps(RECORDS, indent=2),
     "wrapped.json": json.dumps({"version": 1, "data": RECORDS}),
+    "columns.json": json.dumps(CLEAN),
+    "pandas.json": json.dumps({column: dict(enumerate(cells)) for column, cells in CLEAN.items()}),
+    "offset.xlsx": workbook(rows=[[], [None, "text", "label"], *([None, *row] for row in ROWS)]),
     "book.xlsx": workbook(
         cover=[["Notes", "by", "us"]], rows=[["Tickets"], [], ["Text", "Label"], *ROWS[:-1], ["None", 1.0]]
     ),
@@ -96,18 +97,27 @@ def test_two_sheets_of_rows_need_a_choice(read):
     assert read(book, "book.xlsx", split="june").rows.to_list() == [{"text": "c", "label": "d"}]
 
 
-def test_a_hub_data_set_is_loaded_outside_the_cache(monkeypatch, tmp_path):
-    def load_dataset(name, subset, cache_dir):
-        assert (name, subset, Path(cache_dir).parent) == ("shop/tickets", "es", tmp_path / "temporary")
-        return datasets.DatasetDict(train=datasets.Dataset.from_dict(CLEAN))
+def test_a_hub_data_set_keeps_its_texts_and_stays_out_of_the_cache(monkeypatch, tmp_path):
+    """The real loader, on a folder that stands in for the repository."""
+    Path("repository").mkdir()
+    Path("repository/train.csv").write_text("text,label\nNA,007\nnull,01\n")
 
-    monkeypatch.setattr(datasets, "load_dataset", load_dataset)
-    assert read_examples("shop/tickets", ReadOptions(subset="es")).rows.to_dict() == CLEAN
+    def from_folder(load):
+        def call(path, name, cache_dir, **more):
+            assert (path, name, Path(cache_dir).parent) == ("shop/tickets", "default", tmp_path / "temporary")
+            return load("repository", name, cache_dir=cache_dir, **more)
+
+        return call
+
+    for function in ("load_dataset", "load_dataset_builder"):
+        monkeypatch.setattr(datasets, function, from_folder(getattr(datasets, function)))
+    rows = read_examples("shop/tickets", ReadOptions(subset="default")).rows
+    assert rows.to_dict() == {"text": ["NA", "null"], "label": ["007", "01"]}
 
 
 @pytest.mark.parametrize("source", ["trian.csv", "data/trian.csv", "photos", "temporary/photos", "./a/b", "a/b/c", ""])
 def test_a_mistyped_path_does_not_go_to_the_hub(monkeypatch, source):
-    monkeypatch.setattr(datasets, "load_dataset", lambda *_, **__: pytest.fail("asked the Hub"))
+    monkeypatch.setattr(datasets, "load_dataset_builder", lambda *_, **__: pytest.fail("asked the Hub"))
     with pytest.raises(DataError, match="no such file"):
         read_examples(source, ReadOptions())
 
@@ -152,6 +162,8 @@ def test_half_an_emoji_in_json_is_replaced(read):
         ("a.csv", "text,label\nhi, there,a\n", "row 2: 3 cells under a header of 2"),
         ("a.csv", 'text,label\n"hi,a\nho,b\n"hu",c\n', "row 2: not valid CSV"),
         ("a.jsonl", '{"text": "a", "label": "b"}\n{"text": \n', "line 2: not valid JSON"),
+        pytest.param("a.json", "[" * 100_000, "line 1: not valid JSON", id="deep"),
+        ("a.xlsx", workbook(rows=[[], ["text", "label"], ["hi"]]), "sheet 'rows', row 3: the label is missing"),
         ("a.json", "[1]", "row 1: not an object"),
         ("a.json", '[{"text": ["a"], "label": "b"}]', "row 1: the text is a list"),
         ("a.xlsx", "text,label", "not a readable workbook"),
@@ -180,30 +192,14 @@ def test_skipped_rows_are_counted(read):
     ]
 
 
-def test_long_texts_are_read_up_to_the_limit(read, monkeypatch):
-    content = f"text,label\n{'a' * 200_000},b\n"
-    assert len(read(content).rows[0]["text"]) == 200_000
-    monkeypatch.setattr(table, "MAX_FIELD_CHARACTERS", 1000)
-    with pytest.raises(DataError, match="row 2: the text is over the limit"):
-        read(content)
+def test_quotes_can_be_ordinary_characters(read):
+    content = 'text\tlabel\n"No" he said\ta\n"open\tb\n'
+    with pytest.raises(DataError, match=r"row 2.*--literal-quotes"):
+        read(content, "a.tsv")
+    assert read(content, "a.tsv", literal_quotes=True).rows["text"] == ['"No" he said', '"open']
 
 
-def test_a_small_file_leaves_no_copy(read):
-    assert len(read(delimited()).rows) == len(ROWS)
-    assert not list(Path("temporary").iterdir())
-
-
-def test_a_big_file_is_mapped_until_exit_and_needs_no_torch(write, tmp_path, monkeypatch):
-    script = f"""
-import sys
-from hf_incremental.files import ReadOptions, read_examples
-sys.modules[{storage.__name__!r}].IN_MEMORY_BYTES = 0
-rows = read_examples({write(delimited())!r}, ReadOptions()).rows
-assert not {{"torch", "transformers"}} & set(sys.modules)
-print(rows.map(lambda row: row).cache_files[0]["filename"])
-"""
-    monkeypatch.setenv("TMPDIR", str(tmp_path / "temporary"))
-    monkeypatch.setenv("PYTHONPATH", str(Path(storage.__file__).parents[2]))
-    mapped = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
-    assert Path(mapped).is_relative_to(tmp_path / "temporary")
-    assert not list(Path("temporary").iterdir())
+def test_a_key_inside_a_column_can_be_named(read):
+    content = json.dumps([{"pair": {"en": "yes", "de": "ja"}}, {"pair": None}])
+    result = read(content, "a.json", target="text_to_text", text_column="pair.en", label_column="pair.de")
+    assert result.rows.to_list() == [{"text": "yes", "label": "ja"}]

@@ -28,6 +28,12 @@ def test_new_variants_take_the_most_frequent_spelling(labelled):
     assert labelled(["REFUND", "refund", "refund"]).rows["label"] == ["refund"] * 3
 
 
+def test_labels_that_differ_by_punctuation_are_pointed_out(labelled):
+    result = labelled(["top up", "refund.", "refund", "-1", "1", "C++", "C"], known_labels=["top_up"])
+    assert result.rows["label"] == ["top up", "refund.", "refund", "-1", "1", "C++", "C"]
+    assert result.notes[0].endswith("punctuation: 'top_up / top up', 'refund / refund.'.")
+
+
 def test_labels_that_differ_by_case_can_be_kept_apart(labelled):
     assert labelled(["A", "a"], exact_labels=True).rows["label"] == ["A", "a"]
     assert labelled(["A", "a"], known_labels=["a", "A"]).rows["label"] == ["A", "a"]

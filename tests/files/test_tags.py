@@ -49,6 +49,8 @@ FORMS = {
     "treebank.conllu": CONLLU,
     "words.tsv": lines(),
     "header.tsv": "Tokens\tTags\n" + lines(),
+    "sentence_ids.tsv": "Sentence #\tWord\tTag\tPOS\n"
+    + "".join(f"{i}\t{w}\t{t}\tX\n" for i, s in enumerate(SENTENCES) for w, t in zip(*s, strict=True)),
     "lists.jsonl": "\n".join(json.dumps({"words": w, "pos_tags": w, "ner_tags": t}) for w, t in SENTENCES),
     "json_lists.csv": table(json.dumps),
     "python_lists.csv": table(repr),
@@ -79,8 +81,9 @@ def test_ids_and_spellings_are_treated_as_for_labels(read):
     assert read(ids, "a.jsonl", label_ids=True, **tagger).rows[0]["label"] == ["O", "B-PER", "O"]
 
 
-def test_another_column_is_chosen_by_number(read):
-    result = read("Ana NNP B-person\nleft VBD O\n", "a.conll", target="tags", label_column="2")
+@pytest.mark.parametrize(("header", "column"), [("", "2"), ("word pos ner\n", "pos")])
+def test_another_column_is_chosen_by_number_or_name(read, header, column):
+    result = read(header + "Ana NNP B-person\nleft VBD O\n", "a.conll", target="tags", label_column=column)
     assert result.rows.to_list() == [{"tokens": ["Ana", "left"], "label": ["NNP", "VBD"]}]
 
 

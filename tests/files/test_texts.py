@@ -41,6 +41,12 @@ def test_a_table_gives_a_text_a_row(read):
     assert (result.rows.to_dict(), result.continuous) == ({"text": ["  a\n", "NA"]}, False)
 
 
+def test_a_language_model_is_not_given_prompts_without_their_answers(read):
+    with pytest.raises(DataError, match="has prompts and answers"):
+        read("prompt,completion\na,b\n", target="text")
+    assert read("prompt,completion\na,b\n", target="text", text_column="completion").rows["text"] == ["b"]
+
+
 def test_blank_text_is_refused(read):
     with pytest.raises(DataError, match="no rows with text"):
         read(" \n\n", "a.txt", target="text")
