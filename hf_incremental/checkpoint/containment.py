@@ -1,5 +1,6 @@
 """Keep a stranger's checkpoint from reaching files or code outside itself."""
 
+import os
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any
@@ -63,6 +64,9 @@ def _check_names(path: Path, shown: str) -> None:
         named = [("weight_map", file) for file in as_object(content.get("weight_map")).values()]
     elif path.name == _TOKENIZER:
         named = [("fast_tokenizer_files", file) for file in content.get("fast_tokenizer_files") or ()]
+        # Published tokenizers often still name a file on their author's machine, which does no harm unless it is here.
+        paths = [item for item in content.items() if item[0].endswith(("_file", "vocab", "merges"))]
+        named += [(key, file) for key, file in paths if isinstance(file, str) and os.path.isfile(file)]  # noqa: PTH113
     else:
         named = [(POINTER, content[POINTER])] if content.get(POINTER) else []
     for key, file in named:
@@ -70,7 +74,7 @@ def _check_names(path: Path, shown: str) -> None:
         # A link among the folders on the way would lead out as well as "..".
         if not is_inner_name(file) or not target.parent.resolve().is_relative_to(path.parent.resolve()):
             raise CheckpointError(f"`{key}` in {shown} names {file!r}, which is outside the checkpoint.")
-        if key != "fast_tokenizer_files" and not file.endswith((".safetensors", _INDEX)):
+        if path.name != _TOKENIZER and not file.endswith((".safetensors", _INDEX)):
             raise CheckpointError(f"`{key}` in {shown} names {file!r}, which is not a safetensors file.")
     for key, value in _entries(content) if path.name == CONFIG else ():
         if key.endswith("_implementation") and "/" in str(value):

@@ -13,6 +13,8 @@ HIDDEN = ".incremental"
 """The start of the name of everything that saving leaves in a folder besides the checkpoint."""
 MARK = "incremental_state_id"
 """The entry of the configuration that keeps a lost state from passing for a model that never had one."""
+WITHOUT_ROWS = " without rows"
+"""Ends the mark of an upload that left the replay rows out. One repository may hold a state both ways."""
 RECORD = "hf_incremental"
 """An adapter has no config.json, so its mark and labels go under this key of `auto_mapping`: the one free-form field
 that PEFT loads and saves again without a warning."""

@@ -1,5 +1,6 @@
 """Find the state that goes with a model: in memory, in its folder, or at its revision on the Hub."""
 
+import logging
 import os
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -9,15 +10,27 @@ from huggingface_hub import constants
 from transformers.utils.hub import cached_file, resolve_revision
 
 from hf_incremental.checkpoint.containment import check_folder
-from hf_incremental.checkpoint.layout import ADAPTER_CONFIG, CONFIG, MARK, read_config
+from hf_incremental.checkpoint.layout import ADAPTER_CONFIG, CONFIG, MARK, WITHOUT_ROWS, read_config
+from hf_incremental.checkpoint.lineage import descend, is_hub_id
+from hf_incremental.checkpoint.manifest import parse_manifest
 from hf_incremental.checkpoint.notes import note_on
 from hf_incremental.checkpoint.publish import current_version
 from hf_incremental.checkpoint.reporting import reported
-from hf_incremental.checkpoint.state import FOLDER, MANIFEST, State, parse_manifest
-from hf_incremental.checkpoint.wrapping import adapter_record, mark_adapter, name_outputs, restore_settings, unwrapped
+from hf_incremental.checkpoint.state import FOLDER, MANIFEST, State
+from hf_incremental.checkpoint.wrapping import (
+    adapter_record,
+    has_adapter,
+    mark_adapter,
+    name_outputs,
+    pin_base,
+    restore_settings,
+    unwrapped,
+)
 from hf_incremental.errors import CheckpointError
 from hf_incremental.heads.linear import trained_outputs
 from hf_incremental.rows.labels import model_labels
+
+logger = logging.getLogger(__name__)
 
 Source = str | os.PathLike[str]
 Fetch = Callable[[str], bytes]
@@ -34,6 +47,7 @@ _ADVICE = (
 
 def attach(model: Any, state: State | None) -> None:
     """Let the state travel with the model object, to `save_model` and to the next trainer."""
+    descend(model, state)
     setattr(unwrapped(model), _ATTRIBUTE, state)
     setattr(model.config, MARK, state and state.id)
     mark_adapter(model)
@@ -88,6 +102,17 @@ def find_state(
         name_outputs(model, state.labels)
         restore_settings(model.config, record)
     state.check(model, f"in {place}")
+    state.check_contents(model, place)
+    descend(model, state)
+    if (
+        has_adapter(model)
+        and not record
+        and is_hub_id(source)
+        and (snapshot := _cached_snapshot(str(source), CONFIG, own_mark))
+    ):
+        pin_base(model, snapshot.name)
+    if state.replay is None and str(mark).endswith(WITHOUT_ROWS):
+        logger.warning(f"{source} was published without its replay rows, so the next task cannot replay them.")
     return state
 
 
@@ -95,14 +120,6 @@ def read_manifest(name: str) -> dict[str, Any]:
     """The checked manifest of a folder, or of a Hub id with an optional "@revision". No other file is read."""
     place, fetch = _open(name, None, None, "Name a checkpoint that `hf-incremental learn` or `save_model` wrote.")
     return parse_manifest(fetch(MANIFEST), f"{place}/{MANIFEST}")
-
-
-def read_state(folder: Path) -> State:
-    """A folder's state, without a model to check it against."""
-    place, fetch = _open(
-        str(folder), None, None, "Name a checkpoint that `hf-incremental learn` or `save_model` wrote."
-    )
-    return State.read(fetch, place)
 
 
 def _state_folder(folder: Path) -> Path:
@@ -117,7 +134,7 @@ def _open(name: str, mark: str | None, token: str | None, advice: str) -> tuple[
         place, file_of = str(folder), folder.joinpath
     else:
         repository, _, revision = name.partition("@")
-        if not revision and (snapshot := _cached_snapshot(f"models--{repository.replace('/', '--')}", CONFIG, mark)):
+        if not revision and (snapshot := _cached_snapshot(repository, CONFIG, mark)):
             revision = snapshot.name
         place, commit = f"{name}/{FOLDER}", resolve_revision(repository, revision or None, token=token)
 
@@ -133,11 +150,13 @@ def _open(name: str, mark: str | None, token: str | None, advice: str) -> tuple[
     return place, fetch
 
 
-def _cached_snapshot(repositories: str, config: str, mark: str | None) -> Path | None:
+def _cached_snapshot(repository: str, config: str, mark: str | None) -> Path | None:
     """A model does not remember its revision, but loading it left that revision's configuration in the cache."""
-    configs = Path(constants.HF_HUB_CACHE).glob(f"{repositories}/snapshots/*/{config}")
+    configs = Path(constants.HF_HUB_CACHE).glob(f"models--{repository.replace('/', '--')}/snapshots/*/{config}")
     found = [path for path in configs if mark and read_config(path.parent).get(MARK) == mark]
-    return max(found, key=lambda path: path.lstat().st_mtime).parent if found else None
+    # Commits that only edit the card share a state. One whose state is cached also serves offline.
+    found.sort(key=lambda path: ((path.parent / FOLDER / MANIFEST).exists(), path.lstat().st_mtime))
+    return found[-1].parent if found else None
 
 
 def _adapter_origin(model: Any, mark: str, near: Iterable[Source | None]) -> Source:
@@ -147,7 +166,7 @@ def _adapter_origin(model: Any, mark: str, near: Iterable[Source | None]) -> Sou
     for folder in filter(None, [*near, note_on(mark).get("folder")]):
         if read_config(current_version(Path(folder))).get(MARK) == mark and _state_folder(Path(folder)).exists():
             return folder
-    if snapshot := _cached_snapshot("models--*", ADAPTER_CONFIG, mark):
+    if snapshot := _cached_snapshot("*", ADAPTER_CONFIG, mark):
         return f"{snapshot.parents[1].name.removeprefix('models--').replace('--', '/')}@{snapshot.name}"
     raise CheckpointError(
         "This adapter has an incremental state, but PEFT does not record where an adapter was loaded from. Name its "

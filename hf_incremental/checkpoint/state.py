@@ -1,28 +1,33 @@
 """What a checkpoint carries besides its weights, and the files that hold it."""
 
-import hashlib
 import json
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import datasets
-import pyarrow as pa
 from pyarrow import parquet
 from safetensors.torch import load, save_file
 from torch import Tensor
 
 from hf_incremental import __version__
+from hf_incremental.checkpoint import contents
 from hf_incremental.checkpoint.fingerprint import matches
+from hf_incremental.checkpoint.layout import ADAPTER_WEIGHTS, WEIGHTS, holds_adapter
+from hf_incremental.checkpoint.manifest import FORMAT_VERSION, checksum, file_checksum, parse_manifest, sealed
+from hf_incremental.checkpoint.reporting import reported
 from hf_incremental.errors import CheckpointError
+from hf_incremental.heads.linear import find_head
 from hf_incremental.rows.labels import model_labels
 
-FORMAT_VERSION = 1
 FOLDER = "incremental"
 MANIFEST = "manifest.json"
 REPLAY = "replay.parquet"
-TENSOR_FILES = {"importance.safetensors": "importance", "statistics.safetensors": "statistics"}
+IMPORTANCE = "importance.safetensors"
+STATISTICS = "statistics.safetensors"
+TENSOR_FILES = {IMPORTANCE: "importance", STATISTICS: "statistics"}
 STATE_FILES = (MANIFEST, REPLAY, *TENSOR_FILES)
 _DESCRIBED = ("method", "task", "labels", "settings", "tasks", "fingerprint", "ssfn")
 
@@ -43,11 +48,14 @@ class State:
     importance: dict[str, Tensor] = field(default_factory=dict, repr=False)
     statistics: dict[str, Tensor] = field(default_factory=dict, repr=False)
     replay: datasets.Dataset | None = None
+    lineage: dict[str, Any] = field(default_factory=dict, init=False)
+    """The base model, and the ids of earlier states. `attach` fills it in, also for a copy made by `replace`."""
 
     @property
     def id(self) -> str:
         """Written to the model's configuration, where it says that a state exists, and which."""
-        return _checksum(json.dumps([self.fingerprint, self.labels, len(self.tasks)]).encode())[:16]
+        rows = [[task.get("digest") for task in self.tasks], self.ssfn.get("digests")]
+        return checksum(json.dumps([self.fingerprint, self.labels, rows]).encode())[:16]
 
     def check(self, model: Any, source: str) -> None:
         if not matches(model, self.fingerprint):
@@ -64,7 +72,22 @@ class State:
                     "without `id2label`: new labels are added from the rows."
                 )
 
+    def check_contents(self, model: Any, place: str) -> None:
+        """For a state that was read: whether its tensors and rows fit the model."""
+        with _unsound(place, IMPORTANCE):
+            contents.check_importance(self.importance, model)
+        with _unsound(place, STATISTICS):
+            contents.check_statistics(self.statistics)
+            if (self.method, self.task) == ("finetune", "classification") and self.statistics:
+                contents.check_label_statistics(self.statistics, len(self.labels), find_head(model).in_features)
+        if self.replay is not None:
+            with _unsound(place, REPLAY):
+                contents.check_rows(self.replay, self.task, self.labels, model)
+
     def write(self, model_folder: Path) -> None:
+        """`model_folder` holds the model's own files, and nothing else."""
+        files = [path.relative_to(model_folder).as_posix() for path in model_folder.rglob("*") if path.is_file()]
+        weights = model_folder / (ADAPTER_WEIGHTS if holds_adapter(model_folder) else WEIGHTS)
         folder = model_folder / FOLDER
         folder.mkdir()
         for name, part in TENSOR_FILES.items():
@@ -75,51 +98,36 @@ class State:
         manifest = {
             "format_version": FORMAT_VERSION,
             "written_by": f"hf_incremental {__version__}",
-            **{key: getattr(self, key) for key in _DESCRIBED},
-            "checksums": {path.name: _checksum(path.read_bytes()) for path in sorted(folder.iterdir())},
+            **{key: getattr(self, key) for key in ("id", *_DESCRIBED, "lineage")},
+            "files": sorted(files),
+            "weights_checksum": file_checksum(weights),
+            "checksums": {path.name: file_checksum(path) for path in sorted(folder.iterdir())},
         }
-        manifest["checksum"] = _own_checksum(manifest)
-        (folder / MANIFEST).write_text(json.dumps(manifest, indent=1) + "\n", encoding="utf-8")
+        (folder / MANIFEST).write_bytes(sealed(manifest))
 
     @classmethod
     def read(cls, fetch: Callable[[str], bytes], source: str) -> "State":
         """`fetch` gives the content of a file in the state's folder."""
         manifest = parse_manifest(fetch(MANIFEST), f"{source}/{MANIFEST}")
         state = cls(**{key: manifest[key] for key in _DESCRIBED})
+        state.lineage = manifest["lineage"]
         # Only these names are ever opened, whatever a manifest lists.
         for name in manifest["checksums"].keys() & {REPLAY, *TENSOR_FILES}:
             content = fetch(name)
-            if _checksum(content) != manifest["checksums"][name]:
+            if checksum(content) != manifest["checksums"][name]:
                 raise CheckpointError(
                     f"{source}/{name} is truncated or altered: its checksum is not the manifest's. Copy it again."
                 )
-            if name == REPLAY:
-                state.replay = datasets.Dataset(parquet.read_table(pa.BufferReader(content)))
-            else:
-                setattr(state, TENSOR_FILES[name], load(content))
+            with _unsound(source, name):
+                if name == REPLAY:
+                    state.replay = contents.read_rows(content)
+                else:
+                    setattr(state, TENSOR_FILES[name], load(content))
         return state
 
 
-def parse_manifest(content: bytes, name: str) -> dict[str, Any]:
-    try:
-        manifest = dict(json.loads(content))
-        newer = manifest["format_version"] > FORMAT_VERSION
-    except (ValueError, TypeError, KeyError) as error:
-        raise CheckpointError(f"{name} is not a readable manifest ({error!r}). Copy it again.") from None
-    if newer:
-        raise CheckpointError(
-            f"{name} has format version {manifest['format_version']}, and this release reads up to {FORMAT_VERSION}. "
-            "Upgrade hf_incremental."
-        )
-    if manifest.pop("checksum", None) != _own_checksum(manifest) or not manifest.keys() >= {*_DESCRIBED, "checksums"}:
-        raise CheckpointError(f"{name} is altered: its content does not match its own checksum. Copy it again.")
-    return manifest
-
-
-def _own_checksum(manifest: dict[str, Any]) -> str:
-    """Of the content, so that a change of line endings does no harm."""
-    return _checksum(json.dumps(manifest, sort_keys=True).encode())
-
-
-def _checksum(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()
+def _unsound(place: str, name: str) -> AbstractContextManager[None]:
+    return reported(
+        f"{place}/{name} cannot be used",
+        "Ask its author for a sound checkpoint, or set `incremental_state` to 'none' to go on without the state.",
+    )

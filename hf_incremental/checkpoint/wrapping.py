@@ -28,10 +28,21 @@ def adapter_record(model: Any) -> dict[str, Any]:
 
 def mark_adapter(model: Any) -> None:
     """Copy the mark and labels to where PEFT's own `save_pretrained` keeps them."""
-    for name, config in list(getattr(model, "peft_config", {}).items()):
-        # A copy, since scripts wrap several models with one `LoraConfig`.
-        model.peft_config[name] = config = copy.copy(config)
+    for config in _own_configs(model):
         config.auto_mapping = (config.auto_mapping or {}) | {RECORD: _record(model)}
+
+
+def pin_base(model: Any, commit: str) -> None:
+    """For a base model whose repository will move on with its next task."""
+    for config in _own_configs(model):
+        config.revision = config.revision or commit
+
+
+def _own_configs(model: Any) -> list[Any]:
+    """Copies, since scripts wrap several models with one `LoraConfig`."""
+    configs = getattr(model, "peft_config", {})
+    configs.update({name: copy.copy(config) for name, config in configs.items()})
+    return list(configs.values())
 
 
 def name_outputs(model: Any, labels: list[str]) -> None:

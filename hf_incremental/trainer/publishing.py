@@ -1,22 +1,42 @@
 """How a trainer saves and pushes."""
 
 import os
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from transformers.trainer_utils import HubStrategy
+
+from hf_incremental.checkpoint.lineage import lineage_of
+from hf_incremental.checkpoint.locate import attached
+from hf_incremental.checkpoint.reporting import reported
 from hf_incremental.checkpoint.save import save_checkpoint, write_model
 from hf_incremental.checkpoint.state import FOLDER
+from hf_incremental.config import IncrementalConfig
 from hf_incremental.errors import IncrementalError
+from hf_incremental.hub.card import model_card
+from hf_incremental.hub.edits import CARD
+from hf_incremental.hub.parcel import Parcel, check_base
+from hf_incremental.hub.repository import Repository, explained
+from hf_incremental.hub.upload import push
+
+# `Trainer`'s arguments for a card, and the metadata that each fills. It has no use for the others.
+_METADATA = {"language": "language", "license": "license", "tags": "tags", "dataset_tags": "datasets"}
 
 
 class Publishing:
-    """The part of `IncrementalTrainerMixin` that writes checkpoints."""
+    """The part of `IncrementalTrainerMixin` that writes checkpoints. It replaces all of `Trainer`'s pushing, which
+    would upload the whole output folder, with the replay rows and a pickle that holds the token."""
 
     args: Any
     model: Any
+    state: Any
     control: Any
+    callback_handler: Any
     data_collator: Any
     processing_class: Any
+    hub_model_id: str | None
+    incremental: IncrementalConfig
     is_in_train: bool
     _task: Any
     _finish: Any
@@ -30,19 +50,134 @@ class Publishing:
             # A callback's save at the end, or over a checkpoint, waits until there is a state to go with the weights.
             if not _internal_call and (self.control.should_training_stop or (folder / FOLDER).exists()):
                 self._deferred_saves.add(folder)
-            else:
+            elif self.args.should_save:
                 write_model(self.model, processor, folder, resumable=True)
             return
         if self._task:
             self._finish()
+        if not self.args.should_save:
+            return
         save_checkpoint(self.model, processor, folder)
+        if self.args.push_to_hub and not _internal_call:
+            self._push(folder)
 
-    def init_hf_repo(self, token: str | None = None) -> None:
-        self.push_to_hub()
+    def init_hf_repo(self, token: str | None = None, private: bool | None = None) -> None:
+        """Create the repository, private unless asked otherwise, and prove the right to write to it."""
+        if self.args.should_save:
+            self._repository(token, None, private)
 
-    def push_to_hub(self, *args: Any, **kwargs: Any) -> None:
-        """Refused, because `Trainer` would upload the replay rows to a public repository."""
-        raise IncrementalError(
-            "IncrementalTrainer does not push to the Hub, because a checkpoint holds raw replay rows. Call "
-            "`save_model`, and upload that folder to a private repository."
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        self._check_push()
+        return super().train(*args, **kwargs)  # type: ignore[misc]
+
+    def push_to_hub(
+        self,
+        commit_message: str | None = None,
+        blocking: bool = True,
+        token: str | None = None,
+        revision: str | None = None,
+        private: bool | None = None,
+        *,
+        hub_rows: str | None = None,
+        overwrite: bool = False,
+        base_model: str | None = None,
+        **card: Any,
+    ) -> Any:
+        """Save to `output_dir`, and push that checkpoint and its card in one commit, tagged `task-N`.
+
+        Args:
+            hub_rows: For this push, in place of `IncrementalConfig.hub_rows`.
+            overwrite: Push even if the repository holds a model that this one was not continued from.
+            base_model: The Hub id of a base model that was loaded from a folder.
+            **card: `language`, `license`, `tags` and `dataset_tags`, as for `Trainer`.
+        """
+        if self.is_in_train:
+            raise IncrementalError("Weights from the middle of a task have no state, so push once `train` has ended.")
+        self.save_model(_internal_call=True)
+        if not self.args.should_save:
+            return None
+        options = {"message": commit_message, "overwrite": overwrite, "metadata": self._metadata(card)}
+        base_model = base_model or card.get("finetuned_from")
+        return self._push(
+            Path(self.args.output_dir), (token, revision, private), hub_rows, base_model, blocking, **options
         )
+
+    def create_model_card(self, **card: Any) -> None:
+        """Save, and write the card to `output_dir`, where it can be edited before a push."""
+        # TRL asks for one at each intermediate checkpoint.
+        if self.is_in_train:
+            return
+        self.save_model(_internal_call=True)
+        if not self.args.should_save:
+            return
+        parcel = self._parcel(Path(self.args.output_dir), self.incremental.hub_rows, card.get("finetuned_from"))
+        path, tag = parcel.folder / CARD, f"task-{len(parcel.manifest['tasks'])}"
+        with reported(f"{path} cannot be written"):
+            earlier = [path.read_text(encoding="utf-8")] if path.exists() else []
+            path.write_text(
+                model_card(parcel, self._repository_name(), earlier, self._metadata(card), tag), encoding="utf-8"
+            )
+
+    def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
+        """An intermediate checkpoint has no state, so the finished task is pushed in its place."""
+        if self.args.hub_strategy != HubStrategy.END:
+            self._deferred_saves.add(Path(self.args.output_dir))
+
+    def _check_push(self) -> None:
+        """What would refuse the push is found before the first step."""
+        if not (self.args.push_to_hub and self.args.should_save):
+            return
+        for adapter in getattr(self.model, "peft_config", {}).values():
+            check_base(adapter.base_model_name_or_path)
+        config, state = self.incremental, attached(self.model)
+        off = config.replay == "none" or (
+            state and state.settings.get("replay") == "none" and config.replay == "auto" and not config.replay_per_label
+        )
+        repository = self._repository(private_rows=config.hub_rows == "private" and not off)
+        with explained(f"Cannot push to {repository.id}"):
+            repository.check_parent(repository.head(), *lineage_of(self.model))
+
+    def _push(
+        self,
+        folder: Path,
+        target: tuple[Any, ...] = (),
+        hub_rows: str | None = None,
+        base_model: str | None = None,
+        blocking: bool = True,
+        **options: Any,
+    ) -> Any:
+        rows = IncrementalConfig(hub_rows=hub_rows or self.incremental.hub_rows).hub_rows
+        parcel = self._parcel(folder, rows, base_model)
+        repository = self._repository(*target, private_rows=parcel.has_rows and rows == "private")
+        self.callback_handler.on_push_begin(self.args, self.state, self.control)
+        upload = partial(push, parcel, repository, **{"metadata": self._metadata({})} | options)
+        return upload() if blocking else repository.api.run_as_future(upload)
+
+    def _parcel(self, folder: Path, hub_rows: str, base_model: str | None) -> Parcel:
+        if not attached(self.model):
+            raise IncrementalError("The model has learned no task, so it has no incremental state. Call `train` first.")
+        return Parcel(folder, hub_rows != "none", base_model)
+
+    def _repository_name(self) -> str:
+        return str(self.args.hub_model_id or self.hub_model_id or Path(self.args.output_dir).absolute().name)
+
+    def _repository(
+        self,
+        token: str | None = None,
+        branch: str | None = None,
+        private: bool | None = None,
+        *,
+        private_rows: bool = False,
+    ) -> Repository:
+        args = self.args
+        private = args.hub_private_repo if private is None else private
+        repository = Repository(
+            self._repository_name(), branch or args.hub_revision, token or args.hub_token, private, private_rows
+        )
+        self.hub_model_id = repository.id
+        return repository
+
+    def _metadata(self, card: dict[str, Any]) -> dict[str, Any]:
+        metadata = {key: card[name] for name, key in _METADATA.items() if card.get(name)}
+        tags = metadata.get("tags", [])
+        return metadata | {"tags": [*([tags] if isinstance(tags, str) else tags), *(self.model.model_tags or ())]}

@@ -81,13 +81,6 @@ def test_shutoff_is_never_silently_off(make_trainer, stock_model):
         make_trainer(tiny.load(stock_model), tiny.rows(SECOND), {"protect": "shutoff"}).train()
 
 
-def test_replay_rows_are_not_pushed(make_trainer, first_task):
-    with pytest.raises(IncrementalError, match="raw replay rows"):
-        make_trainer(tiny.load(first_task), None, push_to_hub=True)
-    with pytest.raises(IncrementalError, match="raw replay rows"):
-        make_trainer(tiny.load(first_task), None).push_to_hub()
-
-
 @pytest.mark.parametrize(
     ("settings", "message"),
     [

@@ -1,0 +1,87 @@
+"""manifest.json: what it holds, and the checksums that seal it."""
+
+import hashlib
+import json
+from pathlib import Path
+from typing import Any
+
+from hf_incremental.errors import CheckpointError
+
+FORMAT_VERSION = 1
+# Each entry's type, and that of its items.
+_ENTRIES: dict[str, tuple[type, type]] = {
+    "id": (str, str),
+    "method": (str, str),
+    "task": (str, str),
+    "labels": (list, str),
+    "settings": (dict, object),
+    "tasks": (list, dict),
+    "fingerprint": (list, str),
+    "ssfn": (dict, object),
+    "lineage": (dict, object),
+    "files": (list, str),
+    "weights_checksum": (str, str),
+    "checksums": (dict, str),
+}
+
+
+def sealed(manifest: dict[str, Any]) -> bytes:
+    """The file's content, with its own checksum."""
+    # Through JSON first, which turns every key into a string, as the reader will see it.
+    plain = json.loads(json.dumps(manifest))
+    return (json.dumps(plain | {"checksum": _own_checksum(plain)}, indent=1) + "\n").encode()
+
+
+def parse_manifest(content: bytes, name: str) -> dict[str, Any]:
+    try:
+        manifest = dict(json.loads(content))
+        newer = manifest["format_version"] > FORMAT_VERSION
+    except (ValueError, TypeError, KeyError, RecursionError) as error:
+        raise CheckpointError(f"{name} is not a readable manifest ({error!r}). Copy it again.") from None
+    if newer:
+        raise CheckpointError(
+            f"{name} has format version {manifest['format_version']}, and this release reads up to {FORMAT_VERSION}. "
+            "Upgrade hf_incremental."
+        )
+    if manifest.pop("checksum", None) != _own_checksum(manifest):
+        raise CheckpointError(f"{name} is altered: its content does not match its own checksum. Copy it again.")
+    if entry := _malformed(manifest):
+        raise CheckpointError(f"{name} was not written by hf_incremental: its {entry!r} is missing or malformed.")
+    return manifest
+
+
+def _malformed(manifest: dict[str, Any]) -> str | None:
+    for key, (kind, item_kind) in _ENTRIES.items():
+        value: Any = manifest.get(key)
+        if not _is_all(value, kind, item_kind):
+            return key
+    sound = {
+        "method": manifest["method"] in ("finetune", "ssfn"),
+        "labels": len(set(manifest["labels"])) == len(manifest["labels"]),
+        "tasks": all(isinstance(task.get("rows"), int) for task in manifest["tasks"]),
+        "fingerprint": manifest["fingerprint"]
+        and all(e.partition(":")[0].isdecimal() for e in manifest["fingerprint"]),
+        "ssfn": manifest["method"] != "ssfn"
+        or all(isinstance(manifest["ssfn"].get(key), dict) for key in ("learner", "digests")),
+        "lineage": _is_all(manifest["lineage"].get("ancestors"), list, str),
+    }
+    return next((key for key, holds in sound.items() if not holds), None)
+
+
+def _is_all(value: Any, kind: type, item_kind: type) -> bool:
+    items = value.values() if isinstance(value, dict) else value
+    return isinstance(value, kind) and all(isinstance(item, item_kind) for item in items)
+
+
+def _own_checksum(manifest: dict[str, Any]) -> str:
+    """Of the content, so that a change of line endings does no harm."""
+    return checksum(json.dumps(manifest, sort_keys=True).encode())
+
+
+def checksum(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
+
+
+def file_checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

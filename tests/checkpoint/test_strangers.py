@@ -1,0 +1,148 @@
+"""Checkpoints whose checksums are right, and whose author meant harm or made a mistake."""
+
+import json
+import shutil
+
+import datasets
+import pyarrow as pa
+import pytest
+import torch
+from pyarrow import parquet
+from safetensors.torch import load_file, save_file
+
+from hf_incremental import CheckpointError
+from hf_incremental.checkpoint.containment import check_model
+from hf_incremental.checkpoint.locate import find_state, read_manifest
+from hf_incremental.checkpoint.manifest import file_checksum, sealed
+from hf_incremental.hub.parcel import Parcel
+from tests import tiny
+
+
+@pytest.fixture
+def folder(first_task, tmp_path):
+    return shutil.copytree(first_task, tmp_path / "copy")
+
+
+def reseal(folder, **changes):
+    manifest, state = read_manifest(str(folder)), folder / "incremental"
+    manifest["checksums"] = {name: file_checksum(state / name) for name in manifest["checksums"]}
+    (state / "manifest.json").write_bytes(sealed(manifest | changes))
+
+
+def edit(path, **changes):
+    path.write_text(json.dumps((json.loads(path.read_text()) if path.exists() else {}) | changes))
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [{"labels": 3}, {"labels": ["a", "a"]}, {"tasks": [{}]}, {"fingerprint": []}, {"method": "x"}, {"lineage": {}}],
+)
+def test_a_malformed_manifest_is_named(folder, changes):
+    reseal(folder, **changes)
+    with pytest.raises(CheckpointError, match=rf"manifest\.json .*'{next(iter(changes))}' is missing or malformed"):
+        find_state(tiny.load(folder))
+
+
+@pytest.mark.parametrize(
+    ("file", "name", "change", "message"),
+    [
+        ("statistics", "means", lambda values: values[:, :5], "means has the shape"),
+        ("statistics", "counts", lambda values: values.long(), "counts holds torch.int64"),
+        ("statistics", "counts", lambda values: -values, "negative"),
+        ("statistics", "residual", lambda values: values * torch.nan, "NaN"),
+        ("importance", "bert.pooler.dense.weight", lambda values: values.float(), "not coded in bytes"),
+        ("importance", "bert.pooler.dense.weight", lambda values: values[:, :5], "has the shape"),
+    ],
+)
+def test_unsound_tensors_are_named(folder, file, name, change, message):
+    path = folder / "incremental" / f"{file}.safetensors"
+    tensors = {key: values.clone() for key, values in load_file(path).items()}
+    save_file(tensors | {name: change(tensors[name]).contiguous()}, path)
+    reseal(folder)
+    with pytest.raises(CheckpointError, match=rf"{file}\.safetensors cannot be used: .*{message}"):
+        find_state(tiny.load(folder))
+
+
+@pytest.mark.parametrize("name", ["replay.parquet", "statistics.safetensors"])
+def test_a_file_of_another_kind_is_named(folder, name):
+    (folder / "incremental" / name).write_bytes(b"not what its name says")
+    reseal(folder)
+    with pytest.raises(CheckpointError, match=f"{name} cannot be used"):
+        find_state(tiny.load(folder))
+
+
+@pytest.mark.parametrize(
+    ("column", "cell", "message"),
+    [
+        ("image", {"bytes": None, "path": "secret.png"}, "not bytes"),
+        ("audio", "secret.wav", "not bytes"),
+        ("extra", [{"path": "secret.png"}], "holds struct"),
+        ("input_ids", ["a"], "holds string"),
+        ("input_ids", [2, 10**6], "not among the model's"),
+        ("label", "unheard of", "not one of the manifest's"),
+        ("weight", float("nan"), "weight"),
+    ],
+)
+def test_unsound_rows_are_named(folder, column, cell, message):
+    path = folder / "incremental" / "replay.parquet"
+    parquet.write_table(
+        pa.Table.from_pylist([row | {column: cell} for row in parquet.read_table(path).to_pylist()]), path
+    )
+    reseal(folder)
+    with pytest.raises(CheckpointError, match=rf"replay\.parquet cannot be used: .*{message}"):
+        find_state(tiny.load(folder))
+
+
+def test_a_files_metadata_cannot_turn_text_into_a_path(folder):
+    path = folder / "incremental" / "replay.parquet"
+    rows = datasets.Dataset(parquet.read_table(path))
+    claimed = datasets.Features(rows.features | {"text": datasets.Image()}).arrow_schema.metadata
+    parquet.write_table(parquet.read_table(path).replace_schema_metadata(claimed), path)
+    reseal(folder)
+    assert find_state(tiny.load(folder)).replay[0]["text"] == rows[0]["text"]
+
+
+@pytest.mark.parametrize("name", ["incremental", "incremental/replay.parquet", "model.safetensors", "tokenizer.json"])
+def test_a_link_out_of_the_checkpoint_is_refused(folder, tmp_path, name):
+    model = tiny.load(folder)
+    (folder / name).symlink_to((folder / name).rename(tmp_path / "outside"))
+    for reading in (lambda: find_state(model), lambda: check_model(str(folder)), lambda: Parcel(folder)):
+        with pytest.raises(CheckpointError, match="outside the checkpoint"):
+            reading()
+
+
+def test_a_link_to_the_checkpoint_or_to_its_logs_is_fine(folder, tmp_path):
+    (folder / "logs").symlink_to(tmp_path)
+    (tmp_path / "latest").symlink_to(folder)
+    assert find_state(tiny.load(tmp_path / "latest")).labels == tiny.FIRST
+
+
+@pytest.mark.parametrize(
+    ("file", "changes"),
+    [
+        ("config.json", {"transformers_weights": "../outside/model.safetensors"}),
+        ("config.json", {"transformers_weights": "link/model.safetensors"}),
+        ("config.json", {"transformers_weights": ".incremental-saving-x/model.safetensors"}),
+        ("config.json", {"transformers_weights": "adapter_model.bin"}),
+        ("config.json", {"attn_implementation": "stranger/kernel"}),
+        ("model.safetensors.index.json", {"weight_map": {"a": "../outside/model.safetensors"}}),
+        ("tokenizer_config.json", {"fast_tokenizer_files": ["../outside/tokenizer.4.0.json"]}),
+        ("tokenizer_config.json", {"vocab": __file__}),
+    ],
+)
+def test_a_configuration_cannot_name_files_or_code_elsewhere(folder, first_task, file, changes):
+    check_model(str(folder))
+    for link in ("link", ".incremental-saving-x"):
+        (folder / link).symlink_to(first_task)
+    edit(folder / file, **changes)
+    with pytest.raises(CheckpointError, match=rf"{file}|outside the checkpoint"):
+        check_model(str(folder))
+
+
+@pytest.mark.parametrize("name", ["../secret.txt", ".env", "args.bin", "link/secret.txt"])
+def test_a_manifest_cannot_have_other_files_uploaded(folder, tmp_path, name):
+    (folder / "link").symlink_to(tmp_path)
+    (folder / name).write_text("secret")
+    reseal(folder, files=[*read_manifest(str(folder))["files"], name])
+    with pytest.raises(CheckpointError, match="cannot be pushed"):
+        Parcel(folder)

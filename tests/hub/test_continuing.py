@@ -1,0 +1,100 @@
+"""One person pushes, and another goes on with only the id."""
+
+import pytest
+from transformers import AutoModel, pipeline
+
+from hf_incremental import CheckpointError, attach_ssfn_head
+from hf_incremental.checkpoint.locate import find_state, read_manifest
+from tests import tiny
+from tests.hub.server import CUT
+from tests.tiny import FIRST, SECOND, THIRD
+
+
+def test_a_fine_tuned_model_continues_as_it_would_locally(hub, pushed, learn, folder):
+    hub.log_in("bob")
+    there, here = learn("ann/intents"), learn(folder)
+    assert tiny.same_weights(tiny.weights(there.model), tiny.weights(here.model))
+    assert there.history == here.history
+    assert find_state(there.model).replay.to_list() == find_state(here.model).replay.to_list()
+
+
+def test_an_ssfn_model_continues_as_it_would_locally(hub, make_trainer, learn, encoder, tmp_path):
+    trainer = make_trainer(attach_ssfn_head(AutoModel.from_pretrained(encoder), width=16), tiny.rows(FIRST))
+    trainer.train()
+    trainer.args.hub_model_id = "intents"
+    trainer.push_to_hub(private=False)
+    hub.log_in(None)
+    there, here = learn("ann/intents"), learn(tmp_path / "run")
+    assert tiny.same_weights(tiny.weights(there.model), tiny.weights(here.model))
+    assert len(there.history) == 2
+
+
+def test_the_command_continues_and_pushes(hub, pushed, command, write, tmp_path, push):
+    rows, output = write("second.csv", tiny.rows(SECOND, 8)), tmp_path / "second"
+    assert command("learn", "--model", "ann/intents@task-1", "--train", rows, "--output", output).status == 0
+    assert "as task-2, with its replay rows" in push(model=output).out
+    assert read_manifest("ann/intents")["labels"] == FIRST + SECOND
+
+
+def test_each_task_is_one_commit_with_a_tag(hub, pushed, learn):
+    trainer = learn("ann/intents")
+    commit = trainer.push_to_hub()
+    assert list(pushed.commits)[1:] == [pushed.tags["task-1"], pushed.tags["task-2"]]
+    assert commit.oid == pushed.tags["task-2"]
+    hub.log_in("bob")
+    assert [len(find_state(tiny.load("ann/intents", revision=f"task-{n}")).tasks) for n in (2, 1)] == [2, 1]
+
+
+def test_the_state_is_that_of_the_loaded_commit_after_the_branch_has_moved(hub, pushed, learn, folder):
+    model = tiny.load("ann/intents")
+    learn(folder).push_to_hub()
+    assert find_state(model).labels == FIRST
+
+
+def test_inference_downloads_nothing_of_the_state(hub, pushed):
+    hub.log_in("bob")
+    hub.requests.clear()
+    assert pipeline("text-classification", model="ann/intents")("boata boatb boatc")[0]["label"] == "boat"
+    assert not [request for request in hub.requests if "incremental" in request]
+
+
+def test_the_cache_serves_offline_and_a_state_that_it_lacks_is_an_error(hub, pushed, monkeypatch):
+    find_state(tiny.load("ann/intents"))
+    hub.log_in("bob")
+    tiny.load("ann/intents")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    with pytest.raises(CheckpointError, match=r"manifest\.json cannot be read"):
+        find_state(tiny.load("ann/intents"))
+    hub.log_in("ann")
+    assert find_state(tiny.load("ann/intents")).labels == FIRST
+
+
+@pytest.mark.parametrize("fault", [401, 403, 404, 429, 500, 503, CUT])
+@pytest.mark.parametrize("request_", ["manifest.json", "GET .*replay.parquet"])
+def test_a_state_that_cannot_be_fetched_is_never_no_state(hub, pushed, fault, request_):
+    model = tiny.load("ann/intents")
+    hub.faults[request_] = fault
+    with pytest.raises(CheckpointError, match=r"incremental/(manifest.json|replay.parquet) cannot be read"):
+        find_state(model)
+
+
+def test_a_checkpoint_without_rows_is_continued(hub, push, learn, caplog):
+    assert push("--hub-rows", "none", "--public").status == 0
+    hub.log_in("bob")
+    trainer = learn("ann/intents", hub_model_id="bob/intents")
+    assert "without its replay rows" in caplog.text
+    assert tiny.accuracy(trainer.model, FIRST) > 0.9
+    assert set(find_state(trainer.model).replay["label"]) == set(SECOND)
+
+
+def test_one_state_with_and_without_rows_is_told_apart(hub, pushed, push):
+    with_rows = tiny.load("ann/intents")
+    assert push("--hub-rows", "none").status == 0
+    without = tiny.load("ann/intents")
+    assert find_state(with_rows).replay and find_state(without).replay is None
+
+
+def test_a_branch_has_tags_of_its_own(hub, pushed, learn):
+    learn("ann/intents", THIRD).push_to_hub(revision="trial", blocking=False).result()
+    assert (pushed.tags["task-1"], pushed.tags["trial-task-2"]) == (pushed.branches["main"], pushed.branches["trial"])
+    assert "task-2" not in pushed.tags
