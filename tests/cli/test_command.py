@@ -85,7 +85,7 @@ def test_unknown_labels_count_as_wrong(command, write, first_task):
         ("text,label\ndruma,drum\n", ["--eval-strategy", "epoch"], "--eval"),
         ("text,label\ndruma,drum\n", ["--adam-beta1", 2], "flags cannot be used"),
         ("text,label\ndruma,drum\n", ["--data-seed", -5], "data_seed"),
-        ("text,label\ndruma,drum\n", ["--push-to-hub"], "raw replay rows"),
+        ("text,label\ndruma,drum\n", ["--push-to-hub"], "Cannot push to"),
         ("text,label\ndruma,drum\n", ["--resume-from-checkpoint", "nowhere"], "nowhere"),
     ],
 )
