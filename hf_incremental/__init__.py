@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from hf_incremental.replay.fdr import FractionalDataRetention  # noqa: F401
     from hf_incremental.ssfn.classifier import SSFNClassifier  # noqa: F401
     from hf_incremental.ssfn.model import attach_ssfn_head  # noqa: F401
-    from hf_incremental.trainer.trainer import IncrementalTrainer  # noqa: F401
+    from hf_incremental.trainer.trainer import IncrementalTrainer, IncrementalTrainerMixin  # noqa: F401
 
 # Imported on first use, so that the command can answer `--help` without loading torch.
 _MODULES = {
@@ -42,6 +42,7 @@ _MODULES = {
     "IncrementalConfig": "config",
     "IncrementalError": "errors",
     "IncrementalTrainer": "trainer.trainer",
+    "IncrementalTrainerMixin": "trainer.trainer",
     "ReplayBuffer": "replay.buffer",
     "SSFNClassifier": "ssfn.classifier",
     "add_labels": "heads.linear",

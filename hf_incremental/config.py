@@ -8,9 +8,16 @@ from typing import Any
 from hf_incremental.errors import IncrementalError
 
 DEFAULT_REPLAY_PER_LABEL = 10
+DEFAULT_REPLAY_ROWS = 256
+DEFAULT_SHARE = 0.5
+DEFAULT_ALPHA = 0.1
 # Apart from the fields, because `HfArgumentParser` hands all of their metadata to argparse.
 _RANGES: dict[str, tuple[type, float, float]] = {
     "replay_per_label": (Integral, 1, math.inf),
+    "replay_rows": (Integral, 1, math.inf),
+    "generated_rows": (Integral, 0, math.inf),
+    "max_forgetting": (Real, 0, math.inf),
+    "ewc_lambda": (Real, 0, math.inf),
     "fdr_fraction": (Real, 0, 1),
     "border_top_k": (Integral, 1, math.inf),
     "shutoff_share": (Real, 0, 1),
@@ -57,6 +64,16 @@ class IncrementalConfig:
     replay_per_label: int | None = _option(
         None, f"Rows stored for each label, at most. By default as in the checkpoint, or {DEFAULT_REPLAY_PER_LABEL}."
     )
+    replay_rows: int | None = _option(
+        None,
+        "Rows stored in all, at most, for regression and language models. By default as in the checkpoint, or "
+        f"{DEFAULT_REPLAY_ROWS}.",
+    )
+    generated_rows: int | None = _option(
+        None,
+        "Rows that a language model without stored rows samples from itself, to replay. By default they follow the "
+        "size of the task. 0 turns this off.",
+    )
     fdr_fraction: float | None = _option(
         None, "With replay 'fdr', as published: add this share of each task's rows, with no budget."
     )
@@ -68,16 +85,28 @@ class IncrementalConfig:
     protect: str = _choice(
         "auto",
         "shutoff",
+        "ewc",
         "none",
-        help="How important weights are held in place. 'auto' only stores their importance, and 'none' does not.",
+        help="How important weights are held in place. 'auto' uses shut-off for language models and under "
+        "`max_forgetting`, and otherwise only stores their importance. 'none' does not store it.",
     )
     shutoff_mode: str = _choice(
         "auto", "hard", "regularised", help="Whether shut-off weights are frozen, or pulled back after each step."
     )
-    shutoff_share: float = _option(
-        0.5, "The share of the weights with any importance that are shut off. 1 is the paper's rule."
+    shutoff_share: float | None = _option(
+        None,
+        "The share of the weights with any importance that are shut off. 1 is the paper's rule. By default it adapts, "
+        f"from {DEFAULT_SHARE}.",
     )
-    alpha: float = _option(0.1, "The strength of the pull-back in regularised shut-off.")
+    alpha: float | None = _option(
+        None, f"The strength of the pull-back in regularised shut-off. By default it adapts, from {DEFAULT_ALPHA}."
+    )
+    ewc_lambda: float | None = _option(None, "The λ of EWC. By default it adapts.")
+    max_forgetting: float | None = _option(
+        None,
+        "How much may be forgotten: 0.02 is two points of accuracy or F1, or a loss that is higher by a fiftieth. "
+        "Protection adapts to it, and the task reports whether it held.",
+    )
     distill: str = _choice(
         "features", "logits", "none", help="Which outputs of the previous model the new one is kept close to."
     )
@@ -117,12 +146,24 @@ class IncrementalConfig:
     def ssfn_settings(self) -> dict[str, Any]:
         return {theirs: value for name, theirs in _SSFN_SETTINGS.items() if (value := getattr(self, name)) is not None}
 
-    def unused(self, ssfn: bool) -> list[str]:
-        """Fields that were set, but have no effect. An SSFN head does nothing that "none" turns off."""
+    def unused(self, ssfn: bool, kind: Any) -> list[str]:
+        """Fields that were set, but have no effect for this task type. An SSFN head does nothing that "none" turns off."""
         changed = [f.name for f in fields(self) if getattr(self, f.name) not in (f.default, "none")]
-        idle = () if self.protect == "shutoff" else ("shutoff_mode", "shutoff_share", "alpha")
-        changed = [name for name in changed if name != "hub_rows"]
-        return [name for name in changed if name in idle or (name in (*_SSFN_SETTINGS, "allow_repeat")) != ssfn]
+        own = {*_SSFN_SETTINGS, "allow_repeat"}
+        if ssfn:
+            return [name for name in changed if name not in {*own, "hub_rows", "max_forgetting"}]
+        protection, language = self.protection(kind.is_language), kind.is_language
+        idle = own | {"replay_rows" if kind.has_labels else "replay_per_label"}
+        idle |= set() if protection == "shutoff" else {"shutoff_mode", "shutoff_share", "alpha"}
+        idle |= set() if protection == "ewc" else {"ewc_lambda"}
+        idle |= set() if language else {"generated_rows"}
+        return [name for name in changed if name in idle]
+
+    def protection(self, language: bool) -> str | None:
+        """What holds the weights in place in this task: "shutoff", "ewc" or nothing."""
+        if self.protect == "auto":
+            return "shutoff" if language or self.max_forgetting is not None else None
+        return None if self.protect == "none" else self.protect
 
     @property
     def hard_shutoff(self) -> bool:

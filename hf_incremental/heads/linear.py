@@ -1,14 +1,16 @@
 """Find a classifier's output layer, read its input, and give it more labels."""
 
+import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from hf_incremental.architecture import unwrapped
 from hf_incremental.errors import IncrementalError
-from hf_incremental.rows import Batch, Rows, sweep
+from hf_incremental.rows import Batch
 from hf_incremental.rows.labels import model_labels
 
 # As Transformers initialises most heads.
@@ -18,7 +20,12 @@ _UNTRAINED = "_incremental_untrained"
 
 def find_head(model: Any) -> nn.Linear:
     """The last linear layer, which has one output for each label."""
-    head = next((module for module in reversed(list(model.modules())) if isinstance(module, nn.Linear)), None)
+    name, head = _last_linear(model)
+    if "lora_" in name:
+        raise IncrementalError(
+            "The head has an adapter, and so cannot grow. Give the `LoraConfig` a `task_type`, or list the head in "
+            "`modules_to_save` and not in `target_modules`."
+        )
     labels = getattr(getattr(model, "config", None), "id2label", None)
     if head is None or labels is None or head.out_features != len(labels):
         raise IncrementalError(
@@ -26,6 +33,19 @@ def find_head(model: Any) -> nn.Linear:
             "`config.id2label`. Load it with `AutoModelForSequenceClassification`."
         )
     return head
+
+
+def _last_linear(model: Any) -> tuple[str, nn.Linear | None]:
+    """Under PEFT, that is the trainable copy of the head, which follows the original."""
+    layers = [(name, module) for name, module in model.named_modules() if isinstance(module, nn.Linear)]
+    return layers[-1] if layers else ("", None)
+
+
+def _head_copies(model: Any) -> list[nn.Linear]:
+    """The head, and the original that PEFT keeps beside it, whose shape must stay the same."""
+    name = _last_linear(model)[0]
+    original = re.sub(r"modules_to_save\.[^.]+", "original_module", name)
+    return [find_head(model), *([model.get_submodule(original)] if original != name else [])]
 
 
 def head_names(model: Any) -> set[str]:
@@ -47,13 +67,15 @@ def head_is_trained(model: Any) -> bool:
             # This architecture starts its biases at zero, and any step of training moves them.
             return True
     # A classifier records its problem type at its first labelled batch, and its class when it is saved.
-    return model.config.problem_type is not None or type(model).__name__ in (model.config.architectures or ())
+    return model.config.problem_type is not None or type(unwrapped(model)).__name__ in (
+        model.config.architectures or ()
+    )
 
 
 def note_untrained(model: Any, labels: Sequence[str]) -> None:
     """Remember that these outputs have not been trained, for as long as their weights stay as they are."""
     rows = dict(zip(model_labels(model), head_values(model)[0], strict=True))
-    setattr(model, _UNTRAINED, getattr(model, _UNTRAINED, {}) | {label: rows[label] for label in labels})
+    setattr(unwrapped(model), _UNTRAINED, getattr(model, _UNTRAINED, {}) | {label: rows[label] for label in labels})
 
 
 def trained_outputs(model: Any) -> list[str]:
@@ -66,18 +88,19 @@ def trained_outputs(model: Any) -> list[str]:
 
 def set_head(model: Any, labels: Sequence[str], weight: Tensor, bias: Tensor | None) -> None:
     """Replace the head's values and names. Its parameters stay the same objects, so an optimizer keeps them."""
-    head = find_head(model)
-    for parameter, value in ((head.weight, weight), (head.bias, bias)):
-        if parameter is not None and value is not None:
+    for head in _head_copies(model):
+        for parameter, value in ((head.weight, weight), (head.bias, bias)):
+            if parameter is None or value is None:
+                continue
             # Assigning `.data` would leave autograd's accumulator with the old shape.
             with torch.no_grad():
                 parameter.set_(value.to(parameter).clone().contiguous())  # type: ignore[call-overload]
             parameter.grad = None
-    head.out_features = len(labels)
+        head.out_features = len(labels)
     model.config.id2label = dict(enumerate(labels))
     model.config.label2id = {label: index for index, label in enumerate(labels)}
     if hasattr(model, "num_labels"):
-        model.num_labels = len(labels)
+        unwrapped(model).num_labels = len(labels)
 
 
 def add_labels(model: Any, labels: Sequence[str]) -> list[str]:
@@ -113,15 +136,19 @@ def silenced(weight: Tensor, bias: Tensor, learned: Tensor) -> tuple[Tensor, Ten
     return weight.where(learned[:, None], weight[learned].mean(0)), bias.where(learned, bias[learned].mean() - 1)
 
 
+def head_inputs(model: Any) -> AbstractContextManager[list[Tensor]]:
+    return inputs_of(find_head(model))
+
+
 @contextmanager
-def head_inputs(model: Any) -> Iterator[list[Tensor]]:
-    """A list that holds the head's input in the latest forward pass."""
+def inputs_of(layer: nn.Module) -> Iterator[list[Tensor]]:
+    """A list that holds the layer's input in the latest forward pass."""
     seen: list[Tensor] = []
 
     def record(_: nn.Module, inputs: tuple[Tensor, ...]) -> None:
         seen[:] = inputs[:1]
 
-    with find_head(model).register_forward_pre_hook(record):
+    with layer.register_forward_pre_hook(record):
         yield seen
 
 
@@ -133,18 +160,6 @@ def row_features(model: Any, head_input: Tensor, batch: Batch) -> Tensor:
     is_token = torch.ones_like(ids) if model.config.pad_token_id is None else ids != model.config.pad_token_id
     last = (is_token * torch.arange(ids.shape[1], device=ids.device)).argmax(1)
     return head_input[torch.arange(len(ids), device=ids.device), last].float()
-
-
-@torch.no_grad()
-def features_of(model: Any, rows: Rows, progress: str | None = None) -> Tensor:
-    """The head's input for every row, on the CPU."""
-    features = torch.empty(len(rows), find_head(model).in_features)
-    with head_inputs(model) as seen:
-        for positions, batch in sweep(model, rows, progress=progress):
-            if model(**batch)["logits"].ndim != 2:
-                raise IncrementalError(f"{type(model).__name__} scores each token. Expected one label for each row.")
-            features[positions] = row_features(model, seen[0], batch).cpu()
-    return features
 
 
 def head_values(model: Any) -> tuple[Tensor, Tensor]:

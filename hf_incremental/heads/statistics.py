@@ -11,6 +11,8 @@ SHRINKAGE = 0.3
 SHRINKAGE_ROWS = 5
 # Ridge of the drift map, in rows for each feature.
 DRIFT_RIDGE = 0.4
+# No more rows than these are in memory at once.
+CHUNK_ROWS = 2**14
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,12 @@ class LabelStatistics:
         share = self.counts[kept].sum() / self.counts.sum()
         return LabelStatistics(self.counts[kept], self.means[kept], self.directions[kept], self.residual * share)
 
+    def beside(self, other: "LabelStatistics") -> "LabelStatistics":
+        """These statistics, and those of other labels."""
+        size = max(len(self.counts), len(other.counts))
+        ours, theirs = self.grown(size), other.grown(size)
+        return LabelStatistics(*(getattr(ours, field.name) + getattr(theirs, field.name) for field in fields(self)))
+
     def weighted(self, factor: float) -> "LabelStatistics":
         """As if every row had come `factor` times."""
         return LabelStatistics(self.counts * factor, self.means, self.directions * factor**0.5, self.residual * factor)
@@ -87,6 +95,12 @@ class LabelStatistics:
 
     def add(self, features: Tensor, labels: Tensor) -> "LabelStatistics":
         """These statistics and those of more rows, whose `labels` are ids."""
+        total = self
+        for part, ids in zip(features.split(CHUNK_ROWS), labels.split(CHUNK_ROWS), strict=True):
+            total = total._plus(part, ids)
+        return total
+
+    def _plus(self, features: Tensor, labels: Tensor) -> "LabelStatistics":
         total = self.grown(max(len(self.counts), int(labels.max()) + 1))
         ids, sizes = labels.unique(return_counts=True)
         deviations = {}
@@ -111,7 +125,8 @@ class LabelStatistics:
     def carried(self, before: Tensor, after: Tensor) -> "LabelStatistics":
         """Follow an encoder that has moved, by the affine map that best takes the same rows' features from
         `before` to `after`. Where those rows say nothing, the ridge keeps the map at the identity."""
-        whiten = self.whitening()
+        stride = -(-len(before) // CHUNK_ROWS)
+        before, after, whiten = before[::stride], after[::stride], self.whitening()
         origin, drift = before.mean(0), after - before
         inputs = (before - origin) @ whiten
         width = inputs.shape[1]

@@ -1,24 +1,73 @@
-"""A model's answers on rows."""
+"""A model's predictions and figures on rows."""
 
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
-import torch
+from hf_incremental.errors import DataError, IncrementalError
+from hf_incremental.rows import Batch, DatasetRows, Source, for_each_row
+from hf_incremental.rows.padding import Padding, split
+from hf_incremental.tasks import RowTask, labelled, task_type
+from hf_incremental.tasks.tagging import OUTSIDE, Tagging, unpadded
 
-from hf_incremental.rows import Rows, sweep
-from hf_incremental.rows.labels import model_labels
-from hf_incremental.tasks import task_type
+NEW_TOKENS = 128
 
 
-@torch.no_grad()
+def figures_of(
+    model: Any, rows: Source, old_labels: Sequence[str] | None = None, progress: str | None = None
+) -> dict[str, Any]:
+    """The number of "rows", and "accuracy", "f1" or "loss". Given `old_labels`, also for those and the others apart."""
+    found = labelled(model, rows)
+    return found.kind.measure(found.outcomes(model, progress), found.targets, old_labels)
+
+
 def answers_of(
-    model: Any, rows: Rows, threshold: float | None = None, progress: str | None = None
+    model: Any, rows: DatasetRows, threshold: float | None = None, progress: str | None = None
 ) -> tuple[list[Any], list[Any]]:
     """Each row's prediction and score, in the rows' order."""
-    kind, names = task_type(model), model_labels(model)
-    answers: list[Any] = [None] * len(rows)
-    scores: list[Any] = [None] * len(rows)
-    for positions, batch in sweep(model, rows, progress=progress):
-        found, sure = kind.answers(model(**batch)["logits"].float().cpu(), names, threshold)
-        for index, position in enumerate(positions.tolist()):
-            answers[position], scores[position] = found[index], sure and sure[index]
-    return answers, scores
+    kind = task_type(model)
+    if isinstance(kind, Tagging):
+        pairs = _tags(model, rows, threshold, progress)
+    elif isinstance(kind, RowTask):
+        pairs = for_each_row(model, rows, partial(_answers, model, kind, kind.names(model), threshold), progress)
+    elif kind.flag == "masked-lm":
+        raise IncrementalError("A masked language model predicts nothing for a whole row. Use `evaluate` for its loss.")
+    else:
+        pairs = for_each_row(model, rows, partial(_generated, model, rows), progress)
+    return [answer for answer, _ in pairs], [score for _, score in pairs]
+
+
+def _answers(model: Any, kind: RowTask, names: list[str], threshold: float | None, batch: Batch) -> list[Any]:
+    answers, scores = kind.answers(kind.logits(model, batch).float().cpu(), names, threshold)
+    return list(zip(answers, scores or [None] * len(answers), strict=True))
+
+
+def _tags(model: Any, rows: DatasetRows, threshold: float | None, progress: str | None) -> list[Any]:
+    """A tag for each word, up to the model's length limit. A word without tokens is outside any entity."""
+    names = Tagging().names(model)
+    tokens = for_each_row(
+        model, rows, lambda batch: unpadded(model(**batch)["logits"].float().softmax(-1), batch), progress
+    )
+    found = []
+    for starts, probabilities in zip(rows.word_ids() or (), tokens, strict=True):
+        scores, ids = (values.tolist() for values in probabilities.max(1))
+        places = {word: place for place, word in enumerate(starts) if word is not None}
+        words = [places.get(word) for word in range(max(places, default=-1) + 1)]
+        sure = [at is not None and scores[at] >= (threshold or 0) for at in words]
+        tags = [names[ids[at]] if at is not None and kept else OUTSIDE[0] for at, kept in zip(words, sure, strict=True)]
+        found.append((tags, [1.0 if at is None else scores[at] for at in words]))
+    return found
+
+
+def _generated(model: Any, rows: DatasetRows, batch: Batch) -> list[tuple[str, None]]:
+    start, room = 0, NEW_TOKENS
+    if not model.config.is_encoder_decoder:
+        # A decoder continues from its last position, so the padding goes before the text.
+        batch = Padding(rows.padding.token, "left").join(split(batch))
+        start = batch["input_ids"].shape[1]
+    if limit := getattr(model.config, "max_position_embeddings", None):
+        room = min(room, limit - max(start, 1))
+    if room < 1:
+        raise DataError(f"A text fills all {limit:,} positions of the model, and leaves no room to go on. Shorten it.")
+    tokens = model.generate(**batch, max_new_tokens=room, do_sample=False, pad_token_id=rows.padding.token)
+    return [(text, None) for text in rows.processor.batch_decode(tokens[:, start:], skip_special_tokens=True)]

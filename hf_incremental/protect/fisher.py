@@ -1,38 +1,36 @@
 """The diagonal Fisher information: each weight's squared gradient, example by example (eq. 5)."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from torch import Tensor, nn
-from torch.nn import functional
+from torch import Tensor
 
+from hf_incremental.errors import DataError
 from hf_incremental.protect.squared_gradients import squared_gradients
-from hf_incremental.rows import Batch, DatasetRows, Rows
-from hf_incremental.rows.labels import label_ids, model_labels, single_labels
+from hf_incremental.rows.collation import Collator
+from hf_incremental.tasks import Labelled, labelled, rows_of
 
 
 def compute_fisher(
     model: Any,
     dataset: Any,
     processing_class: Any = None,
-    data_collator: Callable[[list[Any]], Any] | None = None,
+    data_collator: Collator | None = None,
     batch_size: int = 16,
 ) -> dict[str, Tensor]:
-    """The mean over a classifier's rows of each trainable parameter's squared gradient, by parameter name.
+    """The mean over rows of each trainable parameter's squared gradient, by parameter name.
 
-    The result does not depend on `batch_size`, which only bounds the memory used.
+    A row's loss is the one that the model gives for that row alone. The result does not depend on `batch_size`, which
+    only bounds the memory used.
     """
-    rows = DatasetRows(dataset, model, processing_class, data_collator)
-    labels = label_ids(model, single_labels(rows, model_labels(model)))
-    return fisher_of(model, rows, labels, range(len(rows)), batch_size)
+    rows = labelled(model, rows_of(model, dataset, processing_class, data_collator), strict=True)
+    return fisher_of(model, rows, range(len(rows)), batch_size)
 
 
 def fisher_of(
-    model: nn.Module, rows: Rows, labels: Tensor, positions: Sequence[int], batch_size: int, progress: str | None = None
+    model: Any, rows: Labelled, positions: Sequence[int], batch_size: int, progress: str | None = None
 ) -> dict[str, Tensor]:
-    def losses(chosen: Tensor, batch: Batch) -> Tensor:
-        logits = model(**batch)["logits"]
-        return functional.cross_entropy(logits.float(), labels[chosen].to(logits.device), reduction="none")
-
-    sums = squared_gradients(model, rows, losses, positions, batch_size, progress)
+    if not positions:
+        raise DataError("No row has a label to take a gradient from.")
+    sums = squared_gradients(model, rows, lambda _, batch: rows.losses(model, batch), positions, batch_size, progress)
     return {name: total.div_(len(positions)) for name, total in sums.items()}

@@ -1,13 +1,16 @@
 """Fisher values summed over tasks, in one byte a weight, and the shut-off masks that they give."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+
+from hf_incremental.errors import IncrementalError
 
 # A code is a step of 9%, and 255 of them span ten orders of magnitude below a tensor's largest value.
 CODES_PER_OCTAVE = 8
 _TOP = ".top"
+_RANKS = 2**15 - 1
 
 
 class Importance(Mapping[str, Tensor]):
@@ -17,9 +20,16 @@ class Importance(Mapping[str, Tensor]):
         self.tensors = tensors
 
     def __getitem__(self, name: str) -> Tensor:
+        return self.levels(name)[self.tensors[name].int()]
+
+    def levels(self, name: str) -> Tensor:
+        """What each code means in this tensor."""
         levels = ((torch.arange(256) - 255 + self.tensors[name + _TOP]) / CODES_PER_OCTAVE).exp2()
         levels[0] = 0
-        return levels[self.tensors[name].int()]
+        return levels
+
+    def only(self, names: Container[str]) -> "Importance":
+        return Importance({key: codes for key, codes in self.tensors.items() if key.removesuffix(_TOP) in names})
 
     def __contains__(self, name: object) -> bool:
         return name in self.tensors
@@ -34,32 +44,64 @@ class Importance(Mapping[str, Tensor]):
         """This importance and one more task's. A head may have grown in between."""
         tensors = dict(self.tensors)
         for name, values in fisher.items():
-            total = values.to("cpu", torch.float32, copy=True)
+            total = values.to(torch.float32, copy=True)
             if name in self:
-                earlier = self[name]
-                total[: len(earlier)] += earlier
+                earlier = self.levels(name).to(total.device)[self.tensors[name].to(total.device).int()]
+                total[tuple(map(slice, earlier.shape))] += earlier
             is_zero = total == 0
             # Logarithms of zero and of subnormal numbers are slow.
             steps = total.clamp_(min=1e-36).log2_().mul_(CODES_PER_OCTAVE).round_()
             top = steps.max()
-            tensors[name] = steps.add_(255 - top).clamp_(min=1).masked_fill_(is_zero, 0).to(torch.uint8)
-            tensors[name + _TOP] = top.int()
+            tensors[name] = steps.add_(255 - top).clamp_(min=1).masked_fill_(is_zero, 0).to(torch.uint8).cpu()
+            tensors[name + _TOP] = top.int().cpu()
         return Importance(tensors)
 
 
-def shutoff_masks(importance: Mapping[str, Tensor], share: float) -> dict[str, Tensor]:
-    """True for the most important `share` of the weights whose importance is not zero, over the whole model.
+class Ranking:
+    """Which weights are the most important, over the whole model."""
 
-    A share of 1 is the paper's rule. Weights that tie at the threshold stay free, so the share is an upper bound.
-    """
+    def __init__(self, importance: Mapping[str, Tensor]) -> None:
+        # For each tensor, codes that rise with the importance, and the rank of each code.
+        self._coded = {name: _coded(importance, name) for name in importance}
+        self._counts = {
+            name: codes.flatten().bincount(minlength=len(ranks)).cpu() for name, (codes, ranks) in self._coded.items()
+        }
+        histogram = torch.zeros(_RANKS, dtype=torch.long)
+        for name, (_, ranks) in self._coded.items():
+            histogram.index_add_(0, ranks, self._counts[name])
+        self._above = (histogram.sum() - histogram.cumsum(0)).double()
 
-    def ranks(values: Tensor) -> Tensor:
-        # The leading bits of a positive float sort as the float does, so a histogram can replace a sort.
-        return ((values.float().contiguous().view(torch.int32) >> 16) + 1).masked_fill_(values == 0, 0)
+    def masks(self, share: float) -> dict[str, Tensor]:
+        """True for the most important `share` of the weights whose importance is not zero.
 
-    histogram = torch.zeros(2**15 + 1, dtype=torch.long)
-    for values in importance.values():
-        histogram += ranks(values).flatten().bincount(minlength=len(histogram)).cpu()
-    above = histogram.sum() - histogram.cumsum(0)
-    threshold = int((above.double() > share * int(above[0])).sum())
-    return {name: ranks(values) > threshold for name, values in importance.items()}
+        A share of 1 is the paper's rule. Weights that tie at the threshold stay free, so the share is an upper bound.
+        """
+        threshold = int((self._above > share * self._above[0]).sum())
+        return {name: codes > int((ranks <= threshold).sum()) - 1 for name, (codes, ranks) in self._coded.items()}
+
+
+def _ranks(values: Tensor) -> Tensor:
+    # The leading bits of a positive float sort as the float does, so a histogram can replace a sort.
+    return ((values.float().contiguous().view(torch.int32) >> 16) + 1).masked_fill_(values == 0, 0)
+
+
+def _coded(importance: Mapping[str, Tensor], name: str) -> tuple[Tensor, Tensor]:
+    if isinstance(importance, Importance):
+        return importance.tensors[name], _ranks(importance.levels(name))
+    return _ranks(importance[name]).short(), torch.arange(_RANKS)
+
+
+def fitted_to(model: nn.Module, values: Mapping[str, Tensor]) -> Iterator[tuple[str, nn.Parameter, Tensor]]:
+    """Each trainable parameter's name, itself, and its values, with zeros for outputs or tokens added since."""
+    parameters = dict(model.named_parameters())
+    for name, own in values.items():
+        parameter = parameters.get(name)
+        if parameter is None or own.shape[1:] != parameter.shape[1:] or own.numel() > parameter.numel():
+            raise IncrementalError(
+                f"The importance of {name!r}, of shape {tuple(own.shape)}, fits no parameter of this model. "
+                "Compute it on the model that is being trained."
+            )
+        if own.shape != parameter.shape:
+            own = torch.cat([own, own.new_zeros(len(parameter) - len(own), *own.shape[1:])])
+        if parameter.requires_grad:
+            yield name, parameter, own

@@ -1,5 +1,6 @@
 """Border Control: keep the rows with the largest errors, and the rows farthest from them."""
 
+from collections.abc import Mapping
 from numbers import Integral
 
 import torch
@@ -32,8 +33,10 @@ class BorderControl(Selection):
     def appends(self) -> bool:
         return self.top_k is not None
 
-    def select(self, candidates: Candidates) -> Tensor:
-        return super().select(candidates) if self.top_k is None else border_points(candidates, self.top_k, self.top_k)
+    def select(self, candidates: Candidates, taken: Mapping[int, int] | None = None) -> Tensor:
+        if self.top_k is None:
+            return super().select(candidates, taken)
+        return border_points(candidates, self.top_k, self.top_k)
 
     def choose(self, candidates: Candidates, count: int) -> Tensor:
         return border_points(candidates, count - count // 2, count // 2)

@@ -1,105 +1,177 @@
 """The stored rows."""
 
+import copy
 import logging
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
 import datasets
 import torch
-from torch import Tensor
-from torch.nn import functional
 
 from hf_incremental.files.table import quoted
-from hf_incremental.heads.linear import features_of, head_values
+from hf_incremental.replay.candidates import Reading, groups_of, read
 from hf_incremental.replay.default_mix import CoreAndBorder
 from hf_incremental.replay.selection import Candidates, Selection
-from hf_incremental.rows import DatasetRows, JoinedRows, StoredRows
+from hf_incremental.rows import StoredRows
 from hf_incremental.rows.collation import Collator
-from hf_incremental.rows.labels import label_ids, model_labels, single_labels
-from hf_incremental.rows.padding import MASK, identity, split
+from hf_incremental.rows.padding import split
+from hf_incremental.rows.sources import Record
+from hf_incremental.rows.stored import table_of
+from hf_incremental.tasks import Labelled, labelled, rows_of
+
+# One in so many of a label's places may go to a row that is set aside.
+PLACES_PER_HELD_ROW = 5
+MAX_CANDIDATES = 2**17
 
 
 class ReplayBuffer:
-    """Rows of earlier tasks, chosen by `selection`.
+    """Rows of earlier tasks, chosen by `selection`. Where rows have no labels, its `per_label` is the total.
 
-    `rows` is a `datasets.Dataset` with the label's name, the number of rows that each stands for (`weight`), the
-    model's inputs without padding, and the text if it came untokenized.
+    `rows` is a `datasets.Dataset` with each row's `label`, its `task`, the number of rows that it stands for
+    (`weight`), and the model's inputs without padding, or an image's or a recording's bytes. A row that is `held_out`
+    only measures what is forgotten, and is never trained on.
     """
 
     def __init__(self, selection: Selection | None = None, rows: datasets.Dataset | None = None) -> None:
         self.selection = selection or CoreAndBorder()
-        self.rows = datasets.Dataset.from_dict({"label": [], "weight": []}) if rows is None else rows
+        records = [] if rows is None else rows.to_list()
+        self.replayed = [record for record in records if not record["held_out"]]
+        self.held = [record for record in records if record["held_out"]]
+
+    @property
+    def rows(self) -> datasets.Dataset:
+        return table_of(self.replayed + self.held)
 
     def __len__(self) -> int:
-        return len(self.rows)
+        return len(self.replayed) + len(self.held)
 
     def update(
         self, model: Any, dataset: Any, processing_class: Any = None, data_collator: Collator | None = None
     ) -> None:
         """Store some of the rows that `model` has just learned."""
-        rows, labels = self.joined(model, DatasetRows(dataset, model, processing_class, data_collator))
-        self.keep(model, rows, labels, features_of(model, rows))
+        rows = self._joined(model, dataset, processing_class, data_collator)
+        task = 1 + max((record["task"] for record in self.replayed), default=0)
+        self.keep(rows, read(model, rows), task)
 
     def mix(
         self, model: Any, dataset: Any, processing_class: Any = None, data_collator: Collator | None = None
     ) -> torch.utils.data.Dataset[dict[str, Any]]:
         """New and stored rows as one tokenized data set with the model's label ids, for a stock `Trainer`."""
-        return _Mixed(*self.joined(model, DatasetRows(dataset, model, processing_class, data_collator)))
+        return _Mixed(self._joined(model, dataset, processing_class, data_collator))
 
-    def joined(self, model: Any, new: DatasetRows) -> tuple[JoinedRows, Tensor]:
-        """New and stored rows, and their label ids. A stored row that has come again, perhaps with a corrected label,
-        gives way to the new one."""
-        stored = StoredRows(self.rows, new.padding)
-        identities = [identity(row) for row in stored.rows]
-        names = single_labels(new, model_labels(model))
-        if identities and (repeated := set(identities).intersection(new.identities)):
-            now = dict(zip(new.identities, names, strict=True))
-            if moved := {
-                old for key, old in zip(identities, self.rows["label"], strict=True) if now.get(key, old) != old
-            }:
-                logging.getLogger(__name__).warning(
-                    f"Rows that were learned as {quoted(sorted(moved))} have come again under other labels. The old "
-                    "labels' statistics still count them: rename or retire a label that is no longer wanted."
-                )
-            self.rows = self.rows.select([row for row, key in enumerate(identities) if key not in repeated])
-            stored = StoredRows(self.rows, new.padding)
-        return JoinedRows(new, stored), label_ids(model, names + self.rows["label"][:])
+    def _joined(self, model: Any, dataset: Any, processor: Any, collator: Collator | None) -> Labelled:
+        new = labelled(model, rows_of(model, dataset, processor, collator), strict=True)
+        self.give_way(new)
+        return new.then(beside(new, self.replayed))
 
-    def keep(self, model: Any, rows: JoinedRows, labels: Tensor, features: Tensor, trim: bool = True) -> None:
-        """Choose among the result of `joined`. Without `trim`, labels that have no new rows keep all of theirs."""
-        weight, bias = head_values(model)
-        losses = [
-            functional.cross_entropy(functional.linear(part, weight, bias), targets, reduction="none")
-            for part, targets in zip(features.split(4096), labels.split(4096), strict=True)
+    def give_way(self, new: Labelled) -> None:
+        """Drop the stored rows that have come again, perhaps with a corrected label."""
+        if not len(self):
+            return
+        records, now = self.replayed + self.held, dict(zip(new.rows.identities, new.targets, strict=True))
+        pairs = list(zip(beside(new, records).rows.identities, records, strict=True))
+        moved = {old["label"] for key, old in pairs if isinstance(now.get(key), str) and now[key] != old["label"]}
+        if moved:
+            logging.getLogger(__name__).warning(
+                f"Rows that were learned as {quoted(sorted(moved))} have come again under other labels. The old "
+                "labels' statistics still count them: rename or retire a label that is no longer wanted."
+            )
+        self.replayed = [record for key, record in pairs if key not in now and not record["held_out"]]
+        self.held = [record for key, record in pairs if key not in now and record["held_out"]]
+
+    def places(self, has_labels: bool, tasks: int) -> int:
+        """For each label or, without labels, for each of so many tasks."""
+        return self.selection.per_label if has_labels else max(1, self.selection.per_label // tasks)
+
+    def to_set_aside(self, new: Labelled, one_in: int, seed: int) -> list[int]:
+        """The positions of new rows to keep out of training, at most `one_in` of each label's."""
+        if self.selection.appends:
+            return []
+        tasks = 1 + len({record["task"] for record in self.replayed})
+        limit = self.places(new.kind.has_labels, tasks) // PLACES_PER_HELD_ROW
+        order = torch.randperm(len(new), generator=torch.Generator().manual_seed(seed)).tolist()
+        groups, copies = groups_of(new, new.targets, [0] * len(new)).tolist(), Counter(new.rows.identities)
+        room = {group: min(limit, size // one_in) for group, size in Counter(groups).items() if group >= 0}
+        chosen = []
+        for position in order:
+            # A row that has a twin would be trained on all the same.
+            if room.get(groups[position]) and copies[new.rows.identities[position]] == 1:
+                room[groups[position]] -= 1
+                chosen.append(position)
+        return sorted(chosen)
+
+    def keep(self, rows: Labelled, reading: Reading, task: int, trim: bool = True) -> None:
+        """Choose among `rows`, which are new ones followed by the replayed. Without `trim`, labels that have no new
+        rows keep all of theirs."""
+        fresh, stored, has_labels = len(rows) - len(self.replayed), self.replayed + self.held, rows.kind.has_labels
+        tasks = [task] * fresh + [record["task"] for record in stored]
+        targets = rows.targets + [record.get("label") for record in self.held]
+        # With more tasks than places, tasks share them.
+        groups = groups_of(rows, targets, [one % self.selection.per_label for one in tasks])
+        groups, held_groups = groups[: len(rows)], groups[len(rows) :].tolist()
+        selection = copy.copy(self.selection)
+        selection.per_label = self.places(has_labels, len({*groups.tolist(), *held_groups}))
+        taken = self._trim_held(held_groups, selection.per_label // PLACES_PER_HELD_ROW)
+
+        weights = torch.cat([torch.ones(fresh), torch.tensor([record["weight"] for record in self.replayed])])
+        competes = torch.arange(len(rows)) < fresh
+        if not selection.appends:
+            competes = torch.isin(groups, groups[competes]) | (trim or not has_labels)
+        contest = _capped((competes & (groups >= 0)).nonzero()[:, 0], groups, fresh)
+        candidates = Candidates(reading.features, reading.errors, groups, weights)
+        won = contest[selection.select(candidates[contest], taken)] if len(contest) else contest
+        kept = torch.cat([won, (~competes).nonzero()[:, 0]]).sort()[0]
+        shares = (groups + 1).bincount(weights)[groups[kept] + 1] / groups[kept].bincount()[groups[kept]]
+        self.replayed = [
+            record | {"task": tasks[position], "weight": share}
+            for position, record, share in zip(
+                kept.tolist(), records_of(rows, kept.tolist()), shares.tolist(), strict=True
+            )
         ]
-        weights = torch.cat([torch.ones(len(rows.new)), torch.tensor(self.rows["weight"][:])])
-        candidates = Candidates(features, -(-torch.cat(losses)).expm1(), labels, weights)
-        competes = torch.arange(len(rows)) < len(rows.new)
-        if not self.selection.appends:
-            competes = torch.isin(labels, labels[competes]) | trim
-        contest = competes.nonzero()[:, 0]
-        kept = torch.cat([contest[self.selection.select(candidates[contest])], (~competes).nonzero()[:, 0]]).sort()[0]
-        shares = labels.bincount(weights)[labels[kept]] / labels[kept].bincount()[labels[kept]]
-        names = model_labels(model)
-        self.rows = self._table(rows, kept.tolist(), [names[label] for label in labels[kept].tolist()], shares)
 
-    def _table(self, rows: JoinedRows, kept: list[int], labels: Sequence[str], weights: Tensor) -> datasets.Dataset:
-        fresh = [position for position in kept if position < len(rows.new)]
-        texts = rows.new.texts(fresh) if fresh else {}
-        records = [
-            {key: value.tolist() for key, value in row.items() if key != MASK or "input_ids" not in row}
-            | {name: values[index] for name, values in texts.items()}
-            for index, row in enumerate(rows.unpadded(fresh))
-        ]
-        records += self.rows.select([position - len(rows.new) for position in kept[len(fresh) :]]).to_list()
-        columns = dict.fromkeys(key for record in records for key in record)
-        table = {key: [record.get(key) for record in records] for key in columns}
-        return datasets.Dataset.from_dict(table | {"label": list(labels), "weight": weights.tolist()})
+    def _trim_held(self, groups: list[int], limit: int) -> Counter[int]:
+        """Tasks take turns at each group's places. Returns how many places are then taken."""
+        seen, turns = Counter[tuple[int, int]](), []
+        for index, (group, record) in enumerate(zip(groups, self.held, strict=True)):
+            turns.append((seen[group, record["task"]], index))
+            seen[group, record["task"]] += 1
+        taken, kept = Counter[int](), []
+        for _, index in sorted(turns):
+            if groups[index] >= 0 and taken[groups[index]] < limit:
+                taken[groups[index]] += 1
+                kept.append(index)
+        self.held = [self.held[index] for index in sorted(kept)]
+        return taken
+
+
+def _capped(contest: torch.Tensor, groups: torch.Tensor, fresh: int) -> torch.Tensor:
+    """Of very many new rows, a sample of each group's competes."""
+    if len(contest) <= MAX_CANDIDATES:
+        return contest
+    sizes = groups[contest].bincount()
+    chance = MAX_CANDIDATES / sizes.count_nonzero() / sizes[groups[contest]]
+    return contest[(torch.rand(len(contest), generator=torch.Generator().manual_seed(0)) < chance) | (contest >= fresh)]
+
+
+def records_of(rows: Labelled, positions: Sequence[int], task: int = 0, held_out: bool = False) -> list[Record]:
+    """Rows as they are stored."""
+    notes = {"task": task, "weight": 1.0, "held_out": held_out}
+    return [
+        record | notes | ({} if rows.kind.is_language else {"label": rows.targets[position]})
+        for position, record in zip(positions, rows.rows.records(positions), strict=True)
+    ]
+
+
+def beside(new: Labelled, records: Sequence[Record]) -> Labelled:
+    """Stored rows, read the way that `new` is."""
+    targets = [record.get("label", ()) for record in records]
+    return Labelled(new.kind, StoredRows(records, new.rows), targets, new.names)
 
 
 class _Mixed(torch.utils.data.Dataset[dict[str, Any]]):
-    def __init__(self, rows: JoinedRows, labels: Tensor) -> None:
-        self._rows, self._labels = rows, labels
+    def __init__(self, rows: Labelled) -> None:
+        self._rows = rows
         # A collator wants the same keys in every row, and joining adds those that one side lacks.
         self._pattern = [0, len(rows) - 1]
 
@@ -107,6 +179,9 @@ class _Mixed(torch.utils.data.Dataset[dict[str, Any]]):
         return len(self._rows)
 
     def __getitem__(self, position: int) -> dict[str, Any]:
-        label = int(self._labels[position])
-        row = split(self._rows.batch([position, *self._pattern]))[0]
-        return {key: value.tolist() for key, value in row.items()} | {"labels": label}
+        batch = self._rows.batch([position, *self._pattern])
+        labels = {} if self._rows.kind.flag in _LABELS_FOLLOW_TOKENS else {"labels": batch.pop("labels")[0]}
+        return {key: value.tolist() for key, value in (split(batch)[0] | labels).items()}
+
+
+_LABELS_FOLLOW_TOKENS = ("token-classification", "causal-lm", "masked-lm")

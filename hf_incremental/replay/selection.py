@@ -1,6 +1,7 @@
 """What a selection rule is given, and what all rules share."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from numbers import Integral
 
@@ -16,8 +17,9 @@ class Candidates:
 
     features: Tensor
     errors: Tensor
-    """One minus the probability that the model gives the row's label."""
+    """From 0 to 1. For a classifier, one minus the probability that it gives the row's label."""
     labels: Tensor
+    """The id of each row's group: its label, or its task where there are no labels."""
     weights: Tensor
     """How many rows each stands for: 1 for a new row, and more for one that was stored."""
 
@@ -45,11 +47,11 @@ class Selection(ABC):
         """Whether each task adds rows and none are ever dropped, as in the paper, so that `per_label` is unused."""
         return False
 
-    def select(self, candidates: Candidates) -> Tensor:
-        """The positions of the rows to keep."""
+    def select(self, candidates: Candidates, taken: Mapping[int, int] | None = None) -> Tensor:
+        """The positions of the rows to keep. `taken` counts the places of each label that other rows fill."""
         kept = []
         for group in candidates.by_label():
-            count = self.places(len(group))
+            count = self.places(len(group)) - (taken or {}).get(int(candidates.labels[group[0]]), 0)
             kept.append(group if len(group) <= count else group[self.choose(candidates[group], count)])
         return torch.cat(kept)
 

@@ -1,7 +1,7 @@
 """From a data set's items to tensors, by the user's collator or by the model's own processor."""
 
-import inspect
 from collections.abc import Callable, Mapping
+from itertools import compress
 from numbers import Real
 from typing import Any
 
@@ -13,10 +13,11 @@ from transformers import (
     default_data_collator,
 )
 
+from hf_incremental.architecture import input_names, is_tagger
 from hf_incremental.rows.encoding import Encoder, raw_columns
-from hf_incremental.rows.padding import Batch
+from hf_incremental.rows.padding import MASK, Batch, trim
 
-LABEL_KEYS = ("labels", "label", "label_ids")
+LABEL_KEYS = ("labels", "label", "label_ids", "ner_tags")
 Collator = Callable[[list[Any]], Any]
 
 
@@ -31,7 +32,7 @@ class Collation:
         pads = isinstance(processor, PreTrainedTokenizerBase | SequenceFeatureExtractor)
         self._collator = collator or (DataCollatorWithPadding(processor) if pads else default_data_collator)
         stock = self._collator is default_data_collator or type(self._collator) is DataCollatorWithPadding
-        self.inputs = set(inspect.signature(model.forward).parameters) - set(LABEL_KEYS)
+        self.inputs = input_names(model) - set(LABEL_KEYS)
         columns = dict(first) if isinstance(first, Mapping) else {}
         self._label_key = next((key for key in LABEL_KEYS if key in columns), None)
         self.encoder: Encoder | None = None
@@ -43,10 +44,13 @@ class Collation:
                 self._kept = self.inputs | numbers | set(LABEL_KEYS)
             else:
                 self.encoder = Encoder(
-                    model, processor, raw_columns({k: columns[k] for k in columns if k not in LABEL_KEYS})
+                    model,
+                    processor,
+                    raw_columns({k: columns[k] for k in columns if k not in LABEL_KEYS}, is_tagger(model)),
                 )
+        self._tags = is_tagger(model)
         # The user's collator may make or change the labels, so it gets the real ones, and its own are used.
-        self._hides_labels = stock or self.encoder is not None
+        self._hides_labels = stock or self.encoder is not None or (self._tags and self._label_key is not None)
         if not self._hides_labels and isinstance(columns.get(self._label_key), str):
             # Names are matched here, unless the collator insists on mapping them itself.
             self._hides_labels = True
@@ -63,16 +67,29 @@ class Collation:
             if key not in LABEL_KEYS and torch.is_tensor(value)
         }
 
+    def model_inputs(self, items: list[Any]) -> Batch:
+        return trim({key: value for key, value in self(items).items() if key in self.inputs})
+
     def labels(self, items: list[Any]) -> list[Any]:
         """One for each item, or none at all."""
         given = [plain(item.get(self._label_key)) for item in items] if self._label_key else []
-        return given if self._hides_labels or None in given else plain(self._collated(items).get("labels", given))
+        if self._hides_labels or None in given:
+            masks = [item.get(MASK) for item in items] if self._tags else []
+        else:
+            collated = self._collated(items)
+            given, masks = plain(collated.get("labels", given)), collated.get(MASK, [])
+        if not self._tags or self.encoder or not given or not len(masks) or masks[0] is None:
+            return given
+        # A tagger has a label for each token, so its padding goes as that of the inputs does.
+        return [tags and list(compress(tags, plain(mask))) for tags, mask in zip(given, masks, strict=True)]
 
     def _collated(self, items: list[Any]) -> Mapping[str, Any]:
         if self.encoder:
             return self.encoder(items)
         if self._kept is not None:
             items = [{key: item[key] for key in item if key in self._kept} for item in items]
-        if self._hides_labels and self._label_key:
+        if self._hides_labels and self._tags:
+            items = [{key: item[key] for key in item if key not in LABEL_KEYS} for item in items]
+        elif self._hides_labels and self._label_key:
             items = [{**item, self._label_key: 0} for item in items]
         return self._collator(items)

@@ -1,10 +1,12 @@
 """Turn raw texts, images and audio into model inputs."""
 
 from collections.abc import Mapping, Sequence
+from itertools import pairwise
 from typing import Any
 
 import torch
 
+from hf_incremental.architecture import is_tagger, unwrapped
 from hf_incremental.errors import DataError
 from hf_incremental.files import decode_audio, open_image
 from hf_incremental.rows.padding import Batch, Padding
@@ -20,9 +22,9 @@ TEXT_COLUMNS = (
 )
 
 
-def raw_columns(item: Item) -> tuple[str, ...]:
+def raw_columns(item: Item, tagger: bool = False) -> tuple[str, ...]:
     """The one or two columns of a row that has not been through a tokenizer or processor."""
-    for columns in (("image",), ("audio",), *TEXT_COLUMNS):
+    for columns in (("tokens",), ("words",), ("text",)) if tagger else (("image",), ("audio",), *TEXT_COLUMNS):
         if all(column in item for column in columns):
             return columns
     texts = tuple(column for column, value in item.items() if isinstance(value, str))
@@ -40,6 +42,8 @@ class Encoder:
     def __init__(self, model: Any, processor: Any, columns: tuple[str, ...]) -> None:
         self.columns = columns
         self.is_text = columns not in (("image",), ("audio",))
+        self.is_words = is_tagger(model)
+        """A tagger's rows are lists of words, or texts whose words are set apart by spaces."""
         if processor is None:
             raise DataError(
                 f"The column {columns[0]!r} is raw. Pass the model's tokenizer or processor as `processing_class`."
@@ -48,7 +52,7 @@ class Encoder:
             kind = "text" if self.is_text else columns[0]
             raise DataError(f"The rows hold {kind}, which the model's {type(processor).__name__} cannot read.")
         self._processor = processor
-        self.max_tokens = _max_tokens(model, processor) if self.is_text else None
+        self.max_tokens = max_tokens(model, processor) if self.is_text else None
 
     def __call__(self, items: Sequence[Item]) -> Batch:
         values = [item[self.columns[0]] for item in items]
@@ -70,19 +74,32 @@ class Encoder:
     def token_ids(self, items: Sequence[Item]) -> list[list[int]]:
         return self._tokenize(items, padding=False)["input_ids"]
 
+    def words(self, item: Item) -> list[str]:
+        value = item[self.columns[0]]
+        return value.split() if isinstance(value, str) else value
+
+    def word_ids(self, items: Sequence[Item]) -> list[list[int | None]]:
+        """The word that each token starts, or None."""
+        tokens = self._tokenize(items, padding=False)
+        rows = map(tokens.word_ids, range(len(items)))
+        return [[None if word == last else word for last, word in pairwise([None, *row])] for row in rows]
+
     def _tokenize(self, items: Sequence[Item], padding: bool) -> Any:
-        texts = [[item[column] for item in items] for column in self.columns]
-        return self._processor(
-            *texts, padding=padding, truncation=self.max_tokens is not None, max_length=self.max_tokens
-        )
+        limits = {"padding": padding, "truncation": self.max_tokens is not None, "max_length": self.max_tokens}
+        if self.is_words:
+            return self._processor([self.words(item) for item in items], is_split_into_words=True, **limits)
+        return self._processor(*([item[column] for item in items] for column in self.columns), **limits)
 
 
-def _max_tokens(model: Any, tokenizer: Any) -> int | None:
-    body = getattr(model, "base_model", model)
+def max_tokens(model: Any, tokenizer: Any) -> int | None:
+    body = getattr(unwrapped(model), "base_model", model)
     positions = getattr(getattr(body, "config", None), "max_position_embeddings", None)
     # RoBERTa and its kin number their positions from the padding id on.
     offset = getattr(getattr(body, "embeddings", None), "padding_idx", None)
-    limits = [tokenizer.model_max_length, positions - offset - 1 if positions and offset is not None else positions]
+    limits = [
+        getattr(tokenizer, "model_max_length", None),
+        positions - offset - 1 if positions and offset is not None else positions,
+    ]
     # A tokenizer without a limit reports 1e30, and some configurations report -1.
     return min((limit for limit in limits if limit and 0 < limit < 2**31), default=None)
 

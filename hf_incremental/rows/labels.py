@@ -6,13 +6,10 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
-import torch
-from torch import Tensor
-
 from hf_incremental.errors import DataError
 from hf_incremental.files.labels import MAX_LABELS
 from hf_incremental.files.table import quoted
-from hf_incremental.rows.sources import DatasetRows
+from hf_incremental.rows.data_set import DatasetRows
 
 logger = logging.getLogger(__name__)
 
@@ -29,6 +26,10 @@ def placeholder(index: int) -> str:
 
 def is_placeholder(name: str) -> bool:
     return re.fullmatch(r"LABEL_\d+", name) is not None
+
+
+def _is_id(name: str) -> bool:
+    return is_placeholder(name) or name.isdecimal()
 
 
 def namer(known: Sequence[str]) -> Callable[[int], str]:
@@ -87,29 +88,27 @@ def single_labels(rows: DatasetRows, known: Sequence[str]) -> list[str]:
     return list(map(namer(known), labels))
 
 
-def label_ids(model: Any, names: Sequence[str]) -> Tensor:
-    ids = {name: index for index, name in enumerate(model_labels(model))}
-    if unknown := sorted(set(names) - ids.keys()):
-        raise DataError(f"The model has no outputs for the labels {unknown[:5]}. Call `add_labels` first.")
-    return torch.tensor([ids[name] for name in names])
-
-
-def labels_after(rows: DatasetRows, known: Sequence[str], learned: bool) -> list[str]:
-    """The outputs that a model needs for these rows. Its present ones keep their places, unless none of them has
-    either a meaning (`learned`) or a name."""
-    if isinstance(require_labels(rows)[0], int):
-        names = single_labels(rows, known)
-        if learned and not is_placeholder(names[0]) and not names[0].isdecimal():
+def labels_after(rows: DatasetRows, known: Sequence[str], learned: bool, present: set[str]) -> list[str]:
+    """The outputs that a model needs for these rows, whose labels are `present`. Its own keep their places, unless
+    none of them has either a meaning (`learned`) or a name."""
+    given = require_labels(rows)
+    values = (value for label in given for value in (label if isinstance(label, list) else [label]))
+    if not any(isinstance(value, str) for value in values):
+        name = namer(known)
+        if (
+            learned
+            and isinstance(given[0], int)
+            and not is_placeholder(first := name(given[0]))
+            and not first.isdecimal()
+        ):
             logger.warning(
-                f"Integer labels are the model's own ids, so {require_labels(rows)[0]} is {names[0]!r}. If the rows "
-                "are numbered otherwise, give their labels by name."
+                f"Integer labels are the model's own ids, so {given[0]} is {first!r}. If the rows are numbered "
+                "otherwise, give their labels by name."
             )
-        return list(
-            dict.fromkeys(
-                [*known, *map(namer(known), range(len(known), max(require_labels(rows)) + 1)), *sorted(set(names))]
-            )
-        )
-    present = set(single_labels(rows, known))
+        ids = [int(label.removeprefix("LABEL_")) for label in present.difference(known) if _is_id(label)]
+        if max(ids, default=0) >= MAX_LABELS:
+            raise DataError(f"The rows have the label id {max(ids)}. Expected 0 to {MAX_LABELS - 1:,}.")
+        return list(dict.fromkeys([*known, *map(name, range(len(known), max(ids, default=0) + 1)), *sorted(present)]))
     if not learned and all(map(is_placeholder, known)) and not present & set(known):
         # Keep a ClassLabel's numbering, as `Trainer` would.
         labels = rows.label_names or in_order(present)

@@ -15,6 +15,8 @@ from hf_incremental.errors import DataError
 Batch = dict[str, Tensor]
 MASK = "attention_mask"
 SEGMENTS = "token_type_ids"
+IGNORED = -100
+"""The label that losses leave out."""
 
 
 def _sequence_keys(batch: Batch) -> list[str]:
@@ -37,6 +39,19 @@ def split(batch: Batch) -> list[Batch]:
         {key: value[row][batch[MASK][row].bool()] if key in sequences else value[row] for key, value in batch.items()}
         for row in range(len(next(iter(batch.values()))))
     ]
+
+
+def length(row: Batch) -> int:
+    return max(len(row.get(key, ())) for key in ("input_ids", "labels", MASK))
+
+
+def spread(values: Sequence[Tensor], batch: Batch, fill: float) -> Tensor:
+    """Values for each token of a batch's rows, at the places that those tokens have among its padding."""
+    joined = torch.cat(list(values))
+    mask = batch[MASK].bool() if MASK in batch else torch.ones_like(batch["input_ids"], dtype=torch.bool)
+    padded = joined.new_full((*mask.shape, *joined.shape[1:]), fill)
+    padded[mask] = joined
+    return padded
 
 
 def identity(row: Batch) -> bytes:
@@ -77,7 +92,7 @@ class Padding:
     def _pad(self, key: str, values: list[Tensor]) -> Tensor:
         if values[0].ndim == 0:
             return torch.stack(values)
-        fill = self.token if key == "input_ids" else 0
+        fill = {"input_ids": self.token, "labels": IGNORED}.get(key, 0)
         return pad_sequence(values, batch_first=True, padding_value=fill, padding_side=self.side)
 
     @staticmethod

@@ -1,7 +1,8 @@
 """Run a model over rows. Features, scores and Fisher values all come through here."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import torch
@@ -29,6 +30,18 @@ def evaluating(model: nn.Module) -> Iterator[None]:
             module.training = training
 
 
+def on_device(batch: Batch, like: Tensor) -> Batch:
+    """Real-valued inputs also take the model's precision. Targets keep theirs."""
+    return {
+        key: value.to(
+            like.device,
+            like.dtype if value.is_floating_point() and key != "labels" else None,
+            non_blocking=like.is_cuda,
+        )
+        for key, value in batch.items()
+    }
+
+
 def sweep(
     model: nn.Module,
     rows: Rows,
@@ -48,10 +61,18 @@ def sweep(
             longest = rows.lengths[order[start]]
             size = max(1, budget // longest) if longest else _ROWS_WITHOUT_LENGTH
             chosen = order[start : start + min(size, max_rows or size)].tolist()
-            batch = {
-                key: value.to(parameter.device, parameter.dtype if value.is_floating_point() else None)
-                for key, value in rows.batch(chosen).items()
-            }
-            yield torch.tensor(chosen), batch
+            yield torch.tensor(chosen), on_device(rows.batch(chosen), parameter)
             start += len(chosen)
             bar.update(len(chosen))
+
+
+@torch.no_grad()
+def for_each_row(
+    model: nn.Module, rows: Rows, results_of: Callable[[Batch], Iterable[Any]], progress: str | None = None
+) -> list[Any]:
+    """One result a row, in the rows' order. `results_of` runs the model on a batch."""
+    results: list[Any] = [None] * len(rows)
+    for positions, batch in sweep(model, rows, progress=progress):
+        for position, result in zip(positions.tolist(), results_of(batch), strict=True):
+            results[position] = result
+    return results

@@ -1,15 +1,17 @@
 """Any number of labels a row."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from hf_incremental.errors import DataError
-from hf_incremental.rows import DatasetRows
+from hf_incremental.rows import Batch, DatasetRows
 from hf_incremental.rows.labels import namer, require_labels
-from hf_incremental.tasks.base import TaskType
+from hf_incremental.tasks.base import RowTask, as_lists
+from hf_incremental.tasks.f1 import Findings, f1, old_and_new_f1
 
 
 def is_indicator(rows: Sequence[Any]) -> bool:
@@ -19,13 +21,14 @@ def is_indicator(rows: Sequence[Any]) -> bool:
     return alike and (any(isinstance(value, float) for value in values) or any(len(set(r)) < len(r) for r in rows))
 
 
-class MultiLabel(TaskType):
+class MultiLabel(RowTask):
     flag = "multi-label"
     problem_type = "multi_label_classification"
     file_target = "multi_label"
+    figure = "f1"
 
     def targets(self, rows: DatasetRows, names: Sequence[str]) -> list[Any]:
-        lists = [label if isinstance(label, list) else [label] for label in require_labels(rows)]
+        lists = as_lists(require_labels(rows))
         if is_indicator(lists):
             lists = [[index for index, value in enumerate(row) if value] for row in lists]
         name = namer(names)
@@ -34,8 +37,11 @@ class MultiLabel(TaskType):
                 raise DataError(f"Row {position} has the labels {row}. Expected names, ids, or a vector of 0 and 1.")
         return [sorted({label if isinstance(label, str) else name(label) for label in row}) for row in lists]
 
-    def tensor(self, targets: Sequence[Any], names: Sequence[str]) -> Tensor:
+    def tensor(self, targets: Sequence[Any], names: Sequence[str], batch: Batch) -> Tensor:
         return torch.tensor([[float(name in target) for name in names] for target in map(set, targets)])
+
+    def losses(self, logits: Tensor, labels: Tensor) -> Tensor:
+        return functional.binary_cross_entropy_with_logits(logits.float(), labels, reduction="none").mean(1)
 
     def answers(self, logits: Tensor, names: Sequence[str], threshold: float | None = None) -> tuple[list[Any], Any]:
         """The labels whose probability reaches `threshold`, or one half, the likeliest first."""
@@ -47,13 +53,22 @@ class MultiLabel(TaskType):
         )
 
     def measure(
-        self, answers: Sequence[Any], targets: Sequence[Any], old: Sequence[str] | None = None
+        self, outcomes: Sequence[Any], targets: Sequence[Any], old: Sequence[str] | None = None
     ) -> dict[str, Any]:
         """Accuracy counts rows whose labels are all right. F1 is over all pairs of a row and a label."""
-        pairs = [(set(answer), set(target)) for answer, target in zip(answers, targets, strict=True)]
-        shared, total = sum(len(a & t) for a, t in pairs), sum(len(a) + len(t) for a, t in pairs)
-        exact = sum(answer == target for answer, target in pairs)
-        return {"accuracy": exact / len(pairs), "f1": 2 * shared / total if total else 1.0, "rows": len(pairs)}
+        found, true = _findings(outcomes), _findings(targets)
+        exact = sum(ours == theirs for ours, theirs in zip(found, true, strict=True))
+        return {"accuracy": exact / len(true)} | old_and_new_f1(found, true, old)
+
+    def score(self, outcomes: Sequence[Any], targets: Sequence[Any], labels: Collection[str]) -> float:
+        return f1(_findings(outcomes), _findings(targets), labels)
 
     def labels_of(self, target: Any) -> list[str]:
         return list(target)
+
+    def within(self, target: Any, known: Collection[str]) -> Any:
+        return [label for label in target if label in known]
+
+
+def _findings(rows: Sequence[Any]) -> list[Findings]:
+    return [{(label,) for label in row} for row in rows]

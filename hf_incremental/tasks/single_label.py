@@ -1,29 +1,33 @@
 """One label a row."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
-from hf_incremental.rows import DatasetRows
+from hf_incremental.rows import Batch, DatasetRows
 from hf_incremental.rows.labels import single_labels
-from hf_incremental.tasks.base import TaskType
+from hf_incremental.rows.padding import IGNORED
+from hf_incremental.tasks.base import RowTask
 
-IGNORED_LABEL = -100
 
-
-class SingleLabel(TaskType):
+class SingleLabel(RowTask):
     flag = "classification"
     problem_type = "single_label_classification"
     file_target = "single_label"
+    figure = "accuracy"
 
     def targets(self, rows: DatasetRows, names: Sequence[str]) -> list[Any]:
         return single_labels(rows, names)
 
-    def tensor(self, targets: Sequence[Any], names: Sequence[str]) -> Tensor:
+    def tensor(self, targets: Sequence[Any], names: Sequence[str], batch: Batch) -> Tensor:
         ids = {name: index for index, name in enumerate(names)}
-        return torch.tensor([ids.get(target, IGNORED_LABEL) for target in targets])
+        return torch.tensor([ids.get(target, IGNORED) for target in targets])
+
+    def losses(self, logits: Tensor, labels: Tensor) -> Tensor:
+        return functional.cross_entropy(logits.float(), labels, reduction="none")
 
     def answers(self, logits: Tensor, names: Sequence[str], threshold: float | None = None) -> tuple[list[Any], Any]:
         """None where the best label's probability is below `threshold`."""
@@ -31,12 +35,15 @@ class SingleLabel(TaskType):
         return [names[id] if score >= (threshold or 0) else None for id, score in zip(ids, scores, strict=True)], scores
 
     def measure(
-        self, answers: Sequence[Any], targets: Sequence[Any], old: Sequence[str] | None = None
+        self, outcomes: Sequence[Any], targets: Sequence[Any], old: Sequence[str] | None = None
     ) -> dict[str, Any]:
         # Importing `evaluate` takes a while, and most runs have no use for it.
         from hf_incremental.metrics.accuracy import OldAndNewAccuracy
 
-        return OldAndNewAccuracy().compute(predictions=answers, references=targets, old_labels=old)
+        return OldAndNewAccuracy().compute(predictions=outcomes, references=targets, old_labels=old)
+
+    def score(self, outcomes: Sequence[Any], targets: Sequence[Any], labels: Collection[str]) -> float:
+        return sum(ours == label for ours, label in zip(outcomes, targets, strict=True)) / len(targets)
 
     def labels_of(self, target: Any) -> list[str]:
         return [target]

@@ -14,7 +14,7 @@ from hf_incremental.rows import DatasetRows, sweep
 from hf_incremental.rows.labels import in_order, model_labels
 from hf_incremental.ssfn.model import SSFNModel
 from hf_incremental.ssfn.model_learner import SSFNLearner
-from hf_incremental.tasks import task_type
+from hf_incremental.tasks import Labelled, task_type
 from hf_incremental.trainer.row_sets import LEARNED, RowSet
 from hf_incremental.trainer.setting import Setting
 
@@ -52,12 +52,12 @@ def feed(
 
 
 def learn_in_closed_form(
-    model: SSFNModel, state: State | None, rows: DatasetRows, setting: Setting
+    model: SSFNModel, state: State | None, new: Labelled, setting: Setting
 ) -> tuple[State, dict[str, Any]]:
     """The new state, and what the task's record should say. The model changes only if this succeeds."""
-    config, kind = setting.config, task_type(model, rows)
+    config, kind, rows, targets = setting.config, new.kind, new.rows, new.targets
+    assert isinstance(rows, DatasetRows)
     learner = open_learner(model, state, problem_type=kind.problem_type, **config.ssfn_settings())
-    targets = kind.targets(rows, model_labels(model))
     these = RowSet(rows, targets)
     if state and not config.allow_repeat:
         _guard_repeats(these, state)

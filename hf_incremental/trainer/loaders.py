@@ -1,16 +1,24 @@
-"""Data loaders over `Rows`."""
+"""The data loaders of a trainer."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, Sampler
 from transformers.trainer_utils import seed_worker
 
-from hf_incremental.rows import DatasetRows, JoinedRows
+from hf_incremental.errors import DataError
+from hf_incremental.files.table import quoted
+from hf_incremental.replay.schedule import MixedEpochs
+from hf_incremental.rows import Source
+from hf_incremental.rows.labels import has_labels
+from hf_incremental.tasks import Labelled, LanguageTask, labelled, task_type
+from hf_incremental.tasks.texts import tokenized
+from hf_incremental.trainer.starting import dataset_rows
+from hf_incremental.trainer.tuning import replaced
 
 POSITIONS = "incremental_positions"
 
@@ -28,27 +36,22 @@ class _Positions(Dataset[int]):
         return position
 
 
-def _collate(
-    rows: DatasetRows | JoinedRows, labels: Tensor | None, training: bool, positions: Sequence[int]
-) -> dict[str, Any]:
-    batch: dict[str, Any] = rows.batch(positions) | rows.extras(positions)
-    if labels is not None:
-        batch["labels"] = labels[list(positions)]
+def _collate(rows: Labelled | Source, training: bool, positions: Sequence[int]) -> dict[str, Any]:
+    source = rows.rows if isinstance(rows, Labelled) else rows
+    batch: dict[str, Any] = rows.batch(positions) | source.extras(positions)
     if training:
         batch[POSITIONS] = list(positions)
     return batch
 
 
-def loader(
-    rows: DatasetRows | JoinedRows, labels: Tensor | None, args: Any, batch_size: int, order: Any = None
-) -> DataLoader[int]:
+def _loader(rows: Labelled | Source, args: Any, batch_size: int, order: Any = None) -> DataLoader[int]:
     """For training if a sampler gives the `order`, and otherwise for evaluation."""
     training = isinstance(order, Sampler)
     return DataLoader(
         _Positions(len(order) if training else len(rows)),
         batch_size=batch_size,
         sampler=order,
-        collate_fn=partial(_collate, rows, labels, training),
+        collate_fn=partial(_collate, rows, training),
         drop_last=training and args.dataloader_drop_last,
         num_workers=args.dataloader_num_workers,
         pin_memory=args.dataloader_pin_memory and torch.accelerator.is_available(),
@@ -57,3 +60,59 @@ def loader(
         multiprocessing_context=args.dataloader_multiprocessing_context,
         worker_init_fn=partial(seed_worker, num_workers=args.dataloader_num_workers, rank=args.process_index),
     )
+
+
+class Loading:
+    """The part of `IncrementalTrainerMixin` that matches labels by name, and mixes replay rows into the batches.
+    A language model keeps the trainer's own loaders."""
+
+    accelerator: Any
+    args: Any
+    model: Any
+    data_collator: Any
+    processing_class: Any
+    train_dataset: Any
+    eval_dataset: Any
+    _setting: Any
+    _task: Any
+    _train_batch_size: int
+
+    def get_train_dataloader(self) -> DataLoader[Any]:
+        task, args = self._task, self.args
+        if task_type(self.model).is_language:
+            dataset, collator = self._texts(self.train_dataset)
+            with replaced(self, train_dataset=dataset, data_collator=collator):
+                return super().get_train_dataloader()  # type: ignore[misc]
+        if task is None:
+            return self.get_test_dataloader(self.train_dataset)
+        step_rows = self._train_batch_size * args.gradient_accumulation_steps * args.world_size
+        seed = (args.seed if args.data_seed is None else args.data_seed) + task.number - 1
+        order = MixedEpochs(task.rows.lengths, len(task.new), task.draws, args.train_sampling_strategy, step_rows, seed)
+        if args.dataloader_drop_last and len(order) < self._train_batch_size:
+            raise DataError(f"`dataloader_drop_last` leaves nothing of {len(order)} rows. Lower the batch size.")
+        return self.accelerator.prepare(_loader(task.rows, args, self._train_batch_size, order))
+
+    def get_eval_dataloader(self, eval_dataset: Any = None) -> DataLoader[Any]:
+        if isinstance(eval_dataset, str):
+            eval_dataset = self.eval_dataset[eval_dataset]
+        return self.get_test_dataloader(self.eval_dataset if eval_dataset is None else eval_dataset)
+
+    def get_test_dataloader(self, test_dataset: Any) -> DataLoader[Any]:
+        if test_dataset is None:
+            raise DataError("There are no rows to evaluate. Pass them as `eval_dataset`.")
+        if task_type(self.model).is_language:
+            dataset, collator = self._texts(test_dataset)
+            with replaced(self, data_collator=collator):
+                return super().get_test_dataloader(dataset)  # type: ignore[misc]
+        source = dataset_rows(self.model, test_dataset, self.data_collator, self._setting())
+        rows = labelled(self.model, source) if has_labels(source) else source
+        if isinstance(rows, Labelled) and (unknown := rows.labels().difference(rows.names)):
+            logging.getLogger(__name__).warning(
+                f"The model lacks the labels {quoted(sorted(unknown))}, and the loss leaves them out."
+            )
+        return self.accelerator.prepare(_loader(rows, self.args, self.args.eval_batch_size))
+
+    def _texts(self, dataset: Any) -> tuple[Any, Any]:
+        kind = task_type(self.model)
+        assert isinstance(kind, LanguageTask)
+        return tokenized(kind, dataset, self.model, self._setting().processor, self.data_collator)

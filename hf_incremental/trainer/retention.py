@@ -1,64 +1,147 @@
-"""How well old and new labels do, before and after a task, on rows that were not trained on."""
+"""How well old and new tasks do, before and after a task, on rows that were not trained on."""
 
+import logging
 from collections.abc import Sequence
+from functools import reduce
 from typing import Any
 
 from hf_incremental.checkpoint.locate import learned_labels
 from hf_incremental.checkpoint.state import State
-from hf_incremental.metrics.scores import answers_of
-from hf_incremental.rows import DatasetRows, StoredRows
-from hf_incremental.rows.labels import has_labels, model_labels
-from hf_incremental.rows.padding import identity
-from hf_incremental.tasks import task_type
+from hf_incremental.metrics.transfer import SET_ASIDE
+from hf_incremental.replay.buffer import ReplayBuffer, beside
+from hf_incremental.rows import Source
+from hf_incremental.tasks import Labelled
+from hf_incremental.trainer.probe import Probe
 from hf_incremental.trainer.setting import Setting
+
+logger = logging.getLogger(__name__)
+EVALUATION = "evaluation rows"
 
 
 class Retention:
-    """Create it before the task changes the model."""
+    """Create it before the task changes the model. `probe` is what the accuracy matrix is measured on."""
 
     def __init__(
         self,
         model: Any,
         state: State | None,
-        training: DatasetRows,
-        evaluation: Sequence[DatasetRows],
+        training: Labelled,
+        evaluation: Sequence[Source],
         setting: Setting,
+        buffer: ReplayBuffer | None = None,
+        has_old: bool = False,
     ) -> None:
-        self._model, self._evaluation, self._setting = model, list(filter(has_labels, evaluation)), setting
-        self._kind = task_type(model, training)
-        self._old = learned_labels(model, state)
-        self._fair: list[bool] = []
-        if self._evaluation:
-            trained = set(training.identities)
-            if state and state.replay is not None:
-                trained.update(map(identity, StoredRows(state.replay, training.padding).rows))
-            self._fair = [key not in trained for rows in self._evaluation for key in rows.identities]
-            # Find a bad label now, and not after the training.
-            self._targets()
-        self._before = self._measure(self._old).get("old_accuracy") if self._old else None
+        kind, history = training.kind, state.tasks if state else []
+        self._model, self._kind, self._setting, self.number = model, kind, setting, len(history) + 1
+        self._old = learned_labels(model, state) if kind.has_labels else []
+        self._has_old = has_old or bool(state)
+        self._left_out = 0
+        self._evaluated = self._from_evaluation(training, evaluation, buffer or ReplayBuffer(), history)
+        self.probe = self._evaluated if self._evaluated and self._evaluated.groups else None
+        if (
+            buffer
+            and buffer.held
+            and not (self.probe and (self.probe.has_older_than(self.number) or not self._has_old))
+        ):
+            tasks = [record["task"] for record in buffer.held]
+            self.probe = Probe.by_task(SET_ASIDE, beside(training, buffer.held), tasks)
+        for probe in self._probes() if self._has_old and not setting.preparing else ():
+            probe.before = self._outcomes(probe)
+        if setting.config.max_forgetting is not None and self._has_old and not self.sees_old_rows:
+            logger.warning(f"`max_forgetting` cannot be checked. {UNMEASURED}")
+
+    @property
+    def sees_old_rows(self) -> bool:
+        return bool(self.probe and self.probe.has_older_than(self.number))
+
+    def _from_evaluation(
+        self, training: Labelled, parts: Sequence[Source], buffer: ReplayBuffer, history: Sequence[dict[str, Any]]
+    ) -> Probe | None:
+        if not parts:
+            return None
+        kind, names = training.kind, training.names
+        rows = reduce(Labelled.then, (Labelled(kind, part, kind.targets(part, names), names) for part in parts))
+        trained = {*training.rows.identities, *beside(training, buffer.replayed).rows.identities}
+        fair = [position for position, key in enumerate(rows.rows.identities) if key not in trained]
+        self._left_out = len(rows) - len(fair)
+        # Labels that are still to be learned are not scored.
+        known = {*self._old, *training.labels()}
+        rows.targets = [kind.within(target, known) for target in rows.targets]
+        rows = rows.only([position for position in fair if rows.targets[position] is not None])
+        taught = {task: entry["labels_added"] for task, entry in enumerate(history, 1)}
+        listed = {label for labels in taught.values() for label in labels}
+        unlisted = [label for label in self._old if label not in listed]
+        taught[self.number] = list(known.difference(self._old))
+        taught[self.number if self._setting.preparing else 0] = unlisted
+        return Probe.by_label(EVALUATION, rows, taught) if len(rows) else None
+
+    def _probes(self) -> list[Probe]:
+        return list({id(probe): probe for probe in (self._evaluated, self.probe) if probe}.values())
+
+    def _outcomes(self, probe: Probe) -> list[Any]:
+        with self._setting.autocast():
+            return probe.rows.outcomes(self._model, self._setting.progress("Measuring"))
 
     def result(self, state: State) -> dict[str, Any]:
-        """The entries of the task's record. Rows of labels that are still to be learned are not scored."""
-        learned, old = learned_labels(self._model, state), set(self._old)
-        figures = self._measure(learned)
-        if self._before is not None:
-            figures["old_accuracy_before"] = self._before
-        if left_out := self._fair.count(False):
-            figures["trained_rows_left_out"] = left_out
-        added = [label for label in learned if label not in old and self._kind.flag != "regression"]
-        return {"labels_added": added, "evaluation": figures}
+        """The entries of the task's record."""
+        after = {id(probe): self._outcomes(probe) for probe in self._probes()}
+        learned = learned_labels(self._model, state) if self._kind.has_labels else []
+        old = set(self._old) if state.tasks or not self._setting.preparing else set()
+        record: dict[str, Any] = {"labels_added": [label for label in learned if label not in old], "evaluation": {}}
+        if self._evaluated:
+            record["evaluation"] = self._figures(self._evaluated, after[id(self._evaluated)])
+        if self._left_out:
+            record["evaluation"]["trained_rows_left_out"] = self._left_out
+        if self.probe:
+            record["retention"] = self._matrix_row(self.probe, after[id(self.probe)])
+        if self._has_old and not self._setting.preparing:
+            measured = self.probe.forgotten(after[id(self.probe)], self.number) if self.probe else None
+            limit = self._setting.config.max_forgetting
+            held = None if measured is None or limit is None else measured <= limit + 1e-12
+            record["forgetting"] = {"measured": measured, "limit": limit, "held": held}
+        return record
 
-    def _targets(self) -> list[Any]:
-        return [target for rows in self._evaluation for target in self._kind.targets(rows, model_labels(self._model))]
+    def _figures(self, probe: Probe, outcomes: list[Any]) -> dict[str, Any]:
+        kind, targets = self._kind, probe.rows.targets
+        figures = kind.measure(outcomes, targets, self._old)
+        name = f"old_{kind.figure}" if kind.has_labels else kind.figure
+        if probe.before and name in figures:
+            figures[f"{name}_before"] = kind.measure(probe.before, targets, self._old)[name]
+        return figures
 
-    def _measure(self, labels: Sequence[str]) -> dict[str, Any]:
-        known, targets = set(labels), self._targets()
-        scored = [
-            row for row, fair in enumerate(self._fair) if fair and known >= set(self._kind.labels_of(targets[row]))
+    def _matrix_row(self, probe: Probe, outcomes: list[Any]) -> dict[str, Any]:
+        scores = [
+            {
+                "task": task,
+                "rows": len(positions),
+                "before": probe.score(probe.before, task) if probe.before else None,
+                "after": probe.score(outcomes, task),
+            }
+            for task, (positions, _) in probe.groups.items()
         ]
-        if not scored:
-            return {}
-        progress = self._setting.progress("Measuring")
-        with self._setting.autocast():
-            answers = [one for rows in self._evaluation for one in answers_of(self._model, rows, progress=progress)[0]]
-        return self._kind.measure([answers[row] for row in scored], [targets[row] for row in scored], self._old)
+        row = {"source": probe.source, "measure": self._kind.figure, "scores": scores}
+        if probe.before and self._kind.figure == "accuracy":
+            row["worst_labels"] = probe.worst_labels(outcomes, set(self._old))
+        return row
+
+
+UNMEASURED = (
+    "There are no old rows that were not trained on. Give evaluation rows of the old labels, or run `prepare` on a "
+    "sample of the old data first."
+)
+
+
+def verdict(record: dict[str, Any]) -> str | None:
+    """What the task forgot, and whether that was within the user's limit."""
+    if not (forgetting := record.get("forgetting")):
+        return None
+    measured, limit, held = (forgetting[key] for key in ("measured", "limit", "held"))
+    if measured is None:
+        return f"not measured{'' if limit is None else ', so the limit could not be checked'}. {UNMEASURED}"
+    retention = record["retention"]
+    if retention["measure"] == "loss":
+        unit, text = "%", f"the old rows' loss {'rose' if measured > 0 else 'fell'} by"
+    else:
+        unit, text = " points", f"the old labels {'lost' if measured >= 0 else 'gained'}"
+    text += f" {100 * abs(measured):.1f}{unit} on the {retention['source']}"
+    return text if limit is None else f"{text}; the limit of {100 * limit:g}{unit} {'held' if held else 'was exceeded'}"

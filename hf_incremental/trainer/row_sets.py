@@ -5,7 +5,7 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from hf_incremental.rows import DatasetRows
+from hf_incremental.rows import Source
 
 LEARNED, REMOVED = "learned", "removed"
 SAMPLE_ROWS = 16
@@ -14,7 +14,7 @@ SAMPLE_ROWS = 16
 class RowSet:
     """The same for the same inputs and targets, in any order and from any kind of data set."""
 
-    def __init__(self, rows: DatasetRows, targets: Sequence[Any]) -> None:
+    def __init__(self, rows: Source, targets: Sequence[Any]) -> None:
         pairs = zip(rows.identities, targets, strict=True)
         hashes = [
             int.from_bytes(hashlib.sha256(key + json.dumps(target).encode()).digest()[:6]) for key, target in pairs

@@ -11,9 +11,11 @@ from transformers.trainer_utils import get_last_checkpoint
 
 from hf_incremental.checkpoint.locate import MARK
 from hf_incremental.checkpoint.publish import read_config
+from hf_incremental.checkpoint.wrapping import mark_adapter
 from hf_incremental.errors import CheckpointError, IncrementalError
 from hf_incremental.heads.linear import head_values, set_head
 from hf_incremental.rows.labels import model_labels
+from hf_incremental.tasks import task_type
 
 
 def check_resumable(checkpoint: str | bool | None, output_dir: str, model: Any) -> None:
@@ -35,15 +37,17 @@ class Snapshot:
         self._values = {
             name: value.to("cpu", copy=True) for name, value in model.state_dict().items() if name not in frozen
         }
-        self._head = model_labels(model), *head_values(model)
+        self._head = None if task_type(model).is_language else (model_labels(model), *head_values(model))
         self._config = copy.deepcopy(vars(model.config))
 
     def restore(self) -> None:
-        set_head(self._model, *self._head)
+        if self._head:
+            set_head(self._model, *self._head)
         self._model.load_state_dict(self._values, strict=False)
         self._model.zero_grad()
         vars(self._model.config).clear()
         vars(self._model.config).update(self._config)
+        mark_adapter(self._model)
 
 
 class FiniteLoss(TrainerCallback):

@@ -15,6 +15,14 @@ class Setting:
     """The `TrainingArguments`."""
     autocast: Callable[[], AbstractContextManager[Any]]
     """For passes of the model only: the linear algebra around them needs full precision."""
+    processor: Any = None
+    preparing: bool = False
+    """Whether the rows are old ones, from which only a state is to be made."""
+
+    @property
+    def step_rows(self) -> int:
+        """The rows in one step of the optimizer, over all processes."""
+        return self.args.train_batch_size * self.args.gradient_accumulation_steps * self.args.world_size
 
     def progress(self, description: str) -> str | None:
         return None if self.args.disable_tqdm else description

@@ -3,55 +3,58 @@
 import logging
 import os
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
-from torch.utils.data import DataLoader
 from transformers import Trainer, set_seed
 from transformers.trainer_utils import TrainOutput, speed_metrics
 
-from hf_incremental.checkpoint.locate import MARK, UNFINISHED, attach, attached, find_state, learned_labels
+from hf_incremental.checkpoint.layout import MARK
+from hf_incremental.checkpoint.locate import UNFINISHED, attach, attached, find_state, learned_labels
 from hf_incremental.checkpoint.state import State
+from hf_incremental.checkpoint.wrapping import mark_adapter
 from hf_incremental.config import IncrementalConfig
 from hf_incremental.errors import DataError, IncrementalError
-from hf_incremental.files.table import quoted
-from hf_incremental.heads.linear import head_inputs, note_untrained, row_features
-from hf_incremental.replay.schedule import MixedEpochs
-from hf_incremental.rows import DatasetRows
+from hf_incremental.heads.linear import note_untrained
+from hf_incremental.metrics.transfer import transfer_figures
 from hf_incremental.rows.encoding import cut_note
-from hf_incremental.rows.labels import has_labels, model_labels
+from hf_incremental.rows.labels import model_labels
 from hf_incremental.ssfn.model import SSFNModel
-from hf_incremental.tasks import task_type
+from hf_incremental.tasks import Labelled, task_type
 from hf_incremental.trainer.closed_form import learn_in_closed_form
 from hf_incremental.trainer.finetune import FinetuneTask
-from hf_incremental.trainer.loaders import POSITIONS, loader
+from hf_incremental.trainer.loaders import Loading
+from hf_incremental.trainer.loop import Loop
 from hf_incremental.trainer.publishing import Publishing
-from hf_incremental.trainer.retention import Retention
-from hf_incremental.trainer.safety import FiniteLoss, Optimizers, Snapshot, check_resumable
+from hf_incremental.trainer.retention import Retention, verdict
+from hf_incremental.trainer.safety import Optimizers, Snapshot, check_resumable
 from hf_incremental.trainer.setting import Setting
-from hf_incremental.trainer.tuning import quickest_attention, without_dropout
+from hf_incremental.trainer.starting import dataset_rows, evaluation_rows, new_task
+from hf_incremental.trainer.steering import Steering
+from hf_incremental.trainer.tuning import quickest_attention
 
 logger = logging.getLogger(__name__)
 
 
-class IncrementalTrainer(Publishing, Trainer):
-    """A `Trainer` whose every `train()` is one task: it learns `train_dataset` and keeps what the model knew.
+class IncrementalTrainerMixin(Publishing, Loading):
+    """Makes every `train()` of a `Trainer` subclass one task: it learns `train_dataset` and keeps what the model knew.
 
-    It takes all of `Trainer`'s arguments, and two more. `incremental` holds the settings. `incremental_state` names
-    where the state is, if not with the model: a folder, a Hub id with an optional "@revision", or "none".
+    List it before that class. It takes all of that class's arguments, and two more. `incremental` holds the settings.
+    `incremental_state` names where the state is, if not with the model: a folder, a Hub id with an optional
+    "@revision", or "none".
     """
 
-    model: Any
+    accelerator: Any
     optimizer: Any
-    lr_scheduler: Any
-    _snapshot: Snapshot
     model_init: Any
-    compute_loss: Any
+    call_model_init: Any
+    log: Any
+    is_deepspeed_enabled: bool
+    is_fsdp_enabled: bool
+    _snapshot: Snapshot
 
     def __init__(
         self,
@@ -60,20 +63,21 @@ class IncrementalTrainer(Publishing, Trainer):
         incremental_state: str | os.PathLike[str] | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(*args, **kwargs)
-        self._refuse_unsupported()
         self.incremental = incremental or IncrementalConfig()
         self._state_source = incremental_state
-        attach(self.model, find_state(self.model, incremental_state))
-        if not learned_labels(self.model, attached(self.model)) and self.model.config.id2label:
-            # `evaluate` would leave a trace that, on a head without a bias, looks like training.
-            note_untrained(self.model, model_labels(self.model))
-        # A classifier's `forward(**kwargs)` does not divide by `num_items_in_batch`, as `Trainer` assumes it does.
-        self.model_accepts_loss_kwargs = False
         self._task: FinetuneTask | None = None
         self._request: tuple[int, IncrementalConfig] | None = None
         self._deferred_saves: set[Path] = set()
         self._optimizers: Optimizers | None = None
+        super().__init__(*args, **kwargs)
+        self._refuse_unsupported()
+        self._find_state()
+        if not task_type(self.model).is_language:
+            # A classifier's `forward(**kwargs)` does not divide by `num_items_in_batch`, as `Trainer` assumes it does.
+            self.model_accepts_loss_kwargs = False
+            if not learned_labels(self.model, attached(self.model)) and self.model.config.id2label:
+                # `evaluate` would leave a trace that, on a head without a bias, looks like training.
+                note_untrained(self.model, model_labels(self.model))
 
     @property
     def history(self) -> list[dict[str, Any]]:
@@ -81,16 +85,21 @@ class IncrementalTrainer(Publishing, Trainer):
         state = attached(self.model)
         return state.tasks if state else []
 
+    def _find_state(self) -> None:
+        near = [getattr(self.processing_class, "name_or_path", None), self.args.output_dir]
+        attach(self.model, find_state(self.model, self._state_source, self.args.hub_token, near))
+
     def _refuse_unsupported(self) -> None:
         if self.args.world_size > 1 or self.args.n_gpu > 1 or self.is_deepspeed_enabled or self.is_fsdp_enabled:
             raise IncrementalError(
                 "IncrementalTrainer runs as one process on one device, without DeepSpeed or FSDP. "
                 "On a machine with several GPUs, pick one with CUDA_VISIBLE_DEVICES."
             )
-        if hasattr(self.model, "peft_config") or not hasattr(self.model, "save_pretrained"):
+        if not hasattr(self.model, "save_pretrained"):
+            raise IncrementalError(f"Expected a Transformers or PEFT model, got {type(self.model).__name__}.")
+        if any(config.is_prompt_learning for config in getattr(self.model, "peft_config", {}).values()):
             raise IncrementalError(
-                f"Expected a Transformers model without adapters, got {type(self.model).__name__}. "
-                "A PEFT model becomes one through `merge_and_unload()`."
+                "Prompt and prefix tuning are not supported. Use an adapter of weights, such as LoRA."
             )
 
     def train(
@@ -100,11 +109,11 @@ class IncrementalTrainer(Publishing, Trainer):
         if self.model_init is not None:
             set_seed(self.args.seed)
             self.model = self.call_model_init(trial).to(self.args.device)
-            attach(self.model, find_state(self.model, self._state_source))
+            self._find_state()
             self._task = None
         start = time.time()
         if isinstance(self.model, SSFNModel):
-            return self._without_steps(self._record(*learn_in_closed_form(self.model, *self._begin())), start)
+            return self._without_steps(self._learn_in_closed_form(), start)
         if self._task and self._request != (id(self.train_dataset), self.incremental):
             # The task that was interrupted is not the one that is now asked for.
             self._snapshot.restore()
@@ -112,21 +121,40 @@ class IncrementalTrainer(Publishing, Trainer):
         if self._task is None:
             self._snapshot, self._request = Snapshot(self.model), (id(self.train_dataset), replace(self.incremental))
         with self._undone_on_failure():
-            self._task = self._task or FinetuneTask(self.model, *self._begin())
-            setattr(self.model.config, MARK, f"{UNFINISHED} {self._task.id}")
+            task = self._task = self._task or self._begin(self.train_dataset, self._setting())
+            setattr(self.model.config, MARK, f"{UNFINISHED} {task.id}")
+            mark_adapter(self.model)
             check_resumable(resume_from_checkpoint, self.args.output_dir, self.model)
-            if not self._task.needs_loop:
+            if not task.needs_loop:
                 return self._without_steps(self._finish(), start)
-            with quickest_attention(self.model, self.args.bf16, self._task.rows.lengths.max()):
-                with self._training():
-                    output = super().train(resume_from_checkpoint, trial, *args, **kwargs)
+            with quickest_attention(self.model, self.args.bf16, task.rows.lengths.max()):
+                with self._fresh_optimizer(), Loop(self, task, self._steering).installed():
+                    output = super().train(resume_from_checkpoint, trial, *args, **kwargs)  # type: ignore[misc]
                 output.metrics.update(self._finish())
+        self.log(dict(output.metrics))
         while self._deferred_saves:
             self.save_model(self._deferred_saves.pop())
         return output
 
-    def _without_steps(self, accuracies: dict[str, float], start: float) -> TrainOutput:
-        metrics = speed_metrics("train", start, self.history[-1]["rows"]) | accuracies
+    def prepare(self) -> dict[str, float]:
+        """Give a trained model its importance and replay rows, without changing a weight. `train_dataset` is a sample
+        of its old data, or None."""
+        if isinstance(self.model, SSFNModel):
+            raise IncrementalError("An SSFN head keeps all that it needs as it learns. There is nothing to prepare.")
+        if self._task:
+            raise IncrementalError("A task was interrupted. Finish it with `train` or `save_model` first.")
+        self._task = self._begin(self.train_dataset, replace(self._setting(), preparing=True))
+        try:
+            return self._finish()
+        finally:
+            self._task = None
+
+    def _setting(self) -> Setting:
+        processor = self.processing_class or getattr(self.data_collator, "tokenizer", None)
+        return Setting(self.incremental, self.args, self.accelerator.autocast, processor)
+
+    def _without_steps(self, figures: dict[str, float], start: float) -> TrainOutput:
+        metrics = speed_metrics("train", start, self.history[-1]["rows"]) | figures
         self.log(dict(metrics))
         return TrainOutput(0, 0.0, metrics)
 
@@ -141,127 +169,82 @@ class IncrementalTrainer(Publishing, Trainer):
                 self._task = None
             raise
 
-    def _begin(self) -> tuple[State | None, DatasetRows, Setting]:
-        """What both methods do first."""
-        if self.train_dataset is None:
-            raise DataError("There is nothing to learn. Pass the rows as `train_dataset`.")
-        model, state = self.model, find_state(self.model)
-        setting = Setting(self.incremental, self.args, self.accelerator.autocast)
-        new = self._rows(self.train_dataset)
-        parts = self.eval_dataset.values() if isinstance(self.eval_dataset, Mapping) else [self.eval_dataset]
-        evaluation = [self._rows(part) for part in parts if part is not None]
-        self._retention = Retention(model, state, new, evaluation, setting)
-        if unused := self.incremental.unused(ssfn=isinstance(model, SSFNModel)):
-            logger.warning(f"With this method and `protect`, these settings have no effect: {', '.join(unused)}.")
-        for note in cut_note(new.cut):
-            logger.warning(note)
-        return state, new, setting
-
-    def _record(self, state: State, record: dict[str, Any]) -> dict[str, float]:
-        """Enter a task in the history, and return its accuracies as metrics."""
-        record = record | {"world_size": self.args.world_size, "replay_rows": len(state.replay or ())}
-        record |= self._retention.result(state)
-        attach(self.model, replace(state, tasks=[*state.tasks, record]))
-        del self._retention
-        return {name: value for name, value in record["evaluation"].items() if "accuracy" in name}
-
     @contextmanager
-    def _training(self) -> Iterator[None]:
-        """Fit the trainer and the model for the task's loop, and restore both afterwards."""
-        assert self._task
+    def _fresh_optimizer(self) -> Iterator[None]:
         if self._optimizers and self.optimizer is self._optimizers.spent:
             self._optimizers.rewind(self)
         else:
             self._optimizers = Optimizers(self)
-        if self.lr_scheduler and self._task.draws and self.args.max_steps < 0:
-            logger.warning(
-                f"Replay adds {self._task.draws:,} rows to each epoch. Your own scheduler must allow for them."
-            )
-        self._finite = FiniteLoss()
-        callbacks = [self._finite, *filter(None, [self._task.shutoff])]
-        model_init, self.model_init, self.model_wrapped = self.model_init, None, self.model
-        with ExitStack() as undo:
-            for callback in callbacks:
-                self.add_callback(callback)
-                undo.callback(self.remove_callback, callback)
-            if self._task.shutoff:
-                undo.callback(self._task.shutoff.detach)
-            if self.incremental.realign_head:
-                undo.enter_context(without_dropout(self.model))
-            # On the instance, so that the task's terms also reach a subclass's own `compute_loss`.
-            self.compute_loss = partial(self._task_loss, self.compute_loss)
-            try:
-                yield
-            finally:
-                del self.compute_loss
-                self.model_init, self.is_in_train, self._optimizers.spent = model_init, False, self.optimizer
-                self.accelerator.unwrap_model(self.model, keep_fp32_wrapper=False)
+        try:
+            yield
+        finally:
+            self._optimizers.spent = self.optimizer
+
+    def _begin(self, dataset: Any, setting: Setting) -> FinetuneTask:
+        state = find_state(self.model)
+        task = new_task(self.model, state, dataset, self.data_collator, setting)
+        self._watch(state, task.given, setting, task.buffer, task.has_old)
+        task.start()
+        steers = task.protection.adapts and self._retention.sees_old_rows and not setting.preparing
+        self._steering = Steering(task, self._retention.probe) if steers and self._retention.probe else None
+        return task
+
+    def _watch(self, state: State | None, new: Labelled, setting: Setting, *stored: Any) -> None:
+        """What both methods do before they change the model."""
+        evaluation = evaluation_rows(self.model, self.eval_dataset, self.data_collator, setting)
+        self._retention = Retention(self.model, state, new, evaluation, setting, *stored)
+        if unused := self.incremental.unused(isinstance(self.model, SSFNModel), new.kind):
+            logger.warning(f"With this method and `protect`, these settings have no effect: {', '.join(unused)}.")
+        for note in cut_note(getattr(new.rows, "cut", 0)):
+            logger.warning(note)
+
+    def _learn_in_closed_form(self) -> dict[str, float]:
+        if self.train_dataset is None:
+            raise DataError("There is nothing to learn. Pass the rows as `train_dataset`.")
+        state, setting = find_state(self.model), self._setting()
+        rows = dataset_rows(self.model, self.train_dataset, self.data_collator, setting)
+        kind, names = task_type(self.model, rows), model_labels(self.model)
+        new = Labelled(kind, rows, kind.targets(rows, names), names)
+        self._watch(state, new, setting)
+        return self._record(*learn_in_closed_form(self.model, state, new, setting))
 
     def _finish(self) -> dict[str, float]:
-        assert self._task
-        metrics = self._record(self._task.finish(), {"rows": len(self._task.rows.new), "digest": self._task.digest})
-        self._task = None
-        del self._snapshot
+        task = self._task
+        assert task
+        record = {"rows": task.size, "digest": task.digest} | task.protection.record()
+        if aside := len(task.given) - len(task.new):
+            record["rows_set_aside"] = aside
+        metrics = self._record(task.finish(), record | ({"prepared": True} if task.setting.preparing else {}))
+        self._task = self._steering = None
+        vars(self).pop("_snapshot", None)
         return metrics
 
-    def _task_loss(self, compute_loss: Any, model: Any, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
-        if POSITIONS not in inputs:
-            return compute_loss(model, inputs, *args, **kwargs)
-        assert self._task
-        positions = inputs.pop(POSITIONS)
-        with head_inputs(self.model) as seen:
-            loss = compute_loss(model, inputs, *args, **kwargs)
-        # `Trainer` averages over a step's batches. Weighing them by their rows makes that one large batch's mean.
-        share = len(positions) / self._step_rows
-        scaled = (
-            self.compute_loss_func is not None if self.loss_is_scaled_for_ga is None else self.loss_is_scaled_for_ga
-        )
-        if not scaled:
-            share *= self.current_gradient_accumulation_steps
-            loss = loss * share
-        if self._task.distillation:
-            with torch.autocast(loss.device.type, enabled=False):
-                penalty = self._task.distillation(positions, row_features(self.model, seen[0], inputs))
-            loss = loss + self._task.distill_weight * share * penalty
-        self._finite.watch(loss.detach())
-        return loss
+    def _record(self, state: State, record: dict[str, Any]) -> dict[str, float]:
+        """Enter a task in the history, and return its figures as metrics."""
+        record = record | {"world_size": self.args.world_size, "replay_rows": len(state.replay or ())}
+        record |= self._retention.result(state)
+        del self._retention
+        history = [*map(_abridged, state.tasks), record]
+        attach(self.model, replace(state, tasks=history))
+        # `Trainer` has its own "loss".
+        figures = {name.replace("loss", "task_loss"): value for name, value in record["evaluation"].items()}
+        metrics = {name: value for name, value in figures.items() if "rows" not in name and name != "tokens"}
+        forgetting = record.get("forgetting", {})
+        if forgetting.get("limit") is not None:
+            logger.warning(f"Forgetting: {verdict(record)}")
+        if forgetting.get("measured") is not None:
+            metrics["forgotten"] = forgetting["measured"]
+        if forgetting.get("held") is not None:
+            metrics["forgetting_limit_held"] = float(forgetting["held"])
+        return metrics | transfer_figures(history)
 
-    def get_batch_samples(self, *args: Any, **kwargs: Any) -> tuple[list[Any], Any]:
-        batches, items = super().get_batch_samples(*args, **kwargs)
-        self._step_rows = sum(len(batch.get(POSITIONS, ())) for batch in batches)
-        if not self._step_rows:
-            raise IncrementalError("Replay needs IncrementalTrainer's own `get_train_dataloader`. Do not override it.")
-        return batches, items
 
-    def _rows(self, dataset: Any) -> DatasetRows:
-        keep_columns = not self.args.remove_unused_columns
-        return DatasetRows(dataset, self.model, self.processing_class, self.data_collator, keep_columns)
+def _abridged(record: dict[str, Any]) -> dict[str, Any]:
+    """Only the latest task keeps its shut-off share for each layer, so that the manifest stays small."""
+    if "shutoff" not in record:
+        return record
+    return record | {"shutoff": {key: value for key, value in record["shutoff"].items() if key != "layers"}}
 
-    def get_train_dataloader(self) -> DataLoader[int]:
-        task, args = self._task, self.args
-        if task is None:
-            return self.get_test_dataloader(self.train_dataset)
-        step_rows = self._train_batch_size * args.gradient_accumulation_steps
-        seed = (args.seed if args.data_seed is None else args.data_seed) + len(self.history)
-        order = MixedEpochs(
-            task.rows.lengths, len(task.rows.new), task.draws, args.train_sampling_strategy, step_rows, seed
-        )
-        if args.dataloader_drop_last and len(order) < self._train_batch_size:
-            raise DataError(f"`dataloader_drop_last` leaves nothing of {len(order)} rows. Lower the batch size.")
-        return self.accelerator.prepare(loader(task.rows, task.labels, args, self._train_batch_size, order))
 
-    def get_eval_dataloader(self, eval_dataset: Any = None) -> DataLoader[int]:
-        if isinstance(eval_dataset, str):
-            eval_dataset = self.eval_dataset[eval_dataset]
-        return self.get_test_dataloader(self.eval_dataset if eval_dataset is None else eval_dataset)
-
-    def get_test_dataloader(self, test_dataset: Any) -> DataLoader[int]:
-        rows = self._rows(test_dataset)
-        labels = None
-        if has_labels(rows):
-            kind, names = task_type(self.model), model_labels(self.model)
-            targets = kind.targets(rows, names)
-            labels = kind.tensor(targets, names)
-            if unknown := {label for target in targets for label in kind.labels_of(target)}.difference(names):
-                logger.warning(f"The model lacks the labels {quoted(sorted(unknown))}, and the loss leaves them out.")
-        return self.accelerator.prepare(loader(rows, labels, self.args, self.args.eval_batch_size))
+class IncrementalTrainer(IncrementalTrainerMixin, Trainer):
+    """A `Trainer` whose every `train()` is one task. See `IncrementalTrainerMixin` for its two further arguments."""

@@ -1,13 +1,61 @@
-"""Changes to how a model runs that last for one task."""
+"""Changes to how a model or a trainer runs that last for one task."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import torch
 from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from hf_incremental.rows import Rows, sweep
 
 # Beyond this length, eager attention's square matrices cost more than they save.
 _EAGER_TOKENS = 512
+_CALIBRATION_ROWS = 256
+
+
+@contextmanager
+def replaced(owner: Any, **values: Any) -> Iterator[None]:
+    """Give an object other attributes for a while."""
+    own = {name: vars(owner)[name] for name in values if name in vars(owner)}
+    vars(owner).update(values)
+    try:
+        yield
+    finally:
+        for name in values:
+            del vars(owner)[name]
+        vars(owner).update(own)
+
+
+@contextmanager
+def steady_batch_norms(model: Any) -> Iterator[None]:
+    """Running statistics are no weights, so no shut-off would hold them, and a task's few labels would skew them."""
+
+    def steady(layer: nn.Module, _: Any) -> None:
+        # Before each pass, since `Trainer` puts the whole model in training mode at each step.
+        layer.training = False
+
+    with ExitStack() as hooks:
+        for layer in _batch_norms(model):
+            hooks.enter_context(layer.register_forward_pre_hook(steady))
+        yield
+
+
+@torch.no_grad()
+def calibrate_batch_norms(model: Any, rows: Rows) -> None:
+    """Give the batch norms that have never seen data the statistics of these rows, before they are held steady."""
+    layers = [layer for layer in _batch_norms(model) if not layer.running_mean.any()]
+    sample = torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))[:_CALIBRATION_ROWS].tolist()
+    for positions, batch in sweep(model, rows, sample if layers else []):
+        with ExitStack() as undo:
+            for layer in layers if len(positions) > 1 else ():
+                undo.enter_context(replaced(layer, training=True, momentum=None))
+            model(**batch)
+
+
+def _batch_norms(model: Any) -> list[Any]:
+    return [layer for layer in model.modules() if isinstance(layer, _BatchNorm) and layer.track_running_stats]
 
 
 @contextmanager

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from hf_incremental import compute_fisher
-from hf_incremental.protect.importance import Importance, shutoff_masks
+from hf_incremental.protect.importance import Importance, Ranking
 from tests import tiny
 
 LABELS = dict(enumerate(tiny.FIRST))
@@ -63,7 +63,7 @@ def test_stored_importance_is_the_sum_to_within_its_step(seed):
 @pytest.mark.parametrize("share", [0, 0.1, 0.5, 0.9, 1])
 def test_masks_take_the_top_share_of_the_whole_model(share):
     importance = {"a": torch.rand(40, 50) ** 4, "b": 10 * torch.rand(1000) * (torch.rand(1000) > 0.5)}
-    masks = shutoff_masks(importance, share)
+    masks = Ranking(importance).masks(share)
     values, mask = (torch.cat([part.flatten() for part in group.values()]) for group in (importance, masks))
     assert share - 0.01 <= mask.sum() / (values > 0).sum() <= share
     assert not mask.any() or values[mask].min() > values[~mask].max()

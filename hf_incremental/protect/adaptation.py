@@ -1,0 +1,36 @@
+"""The paper's "ML-Ops": α and the shut-off share follow what the task forgets and what it gains."""
+
+from dataclasses import dataclass
+
+# Where no limit is stated, the old rows' loss may rise by this share of what the new rows' loss has fallen.
+FAIR_PRICE = 0.05
+# A stated limit is aimed at from below, since the rows that measure it are few.
+MARGIN = 0.7
+STRENGTH_STEP = 4.0
+STRENGTH_RANGE = (1e-3, 1e3)
+SHARE_ODDS_STEP = 2.0
+SHARE_RANGE = (0.05, 0.98)
+
+
+def excess(forgotten: float, allowed: float) -> float:
+    """From −1, where nothing is forgotten, through 0 at what is allowed, to 1 at twice that or more."""
+    if forgotten <= 0:
+        return -1.0
+    return min(1.0, forgotten / allowed - 1) if allowed > 0 else 1.0
+
+
+@dataclass(frozen=True)
+class Adaptation:
+    strength: float = 1.0
+    """The factor on α, or on EWC's λ."""
+    share: float = 0.5
+
+    def after(self, excess: float) -> "Adaptation":
+        """Both move by multiples, since the right values are not known to an order of magnitude."""
+        odds = self.share / (1 - self.share) * SHARE_ODDS_STEP**excess
+        strength = self.strength * STRENGTH_STEP**excess
+        return Adaptation(_within(strength, STRENGTH_RANGE), _within(odds / (1 + odds), SHARE_RANGE))
+
+
+def _within(value: float, limits: tuple[float, float]) -> float:
+    return min(max(value, limits[0]), limits[1])

@@ -1,0 +1,116 @@
+"""A task of a single-label classifier, whose head is refitted from statistics of all its labels."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from hf_incremental.errors import DataError
+from hf_incremental.heads.linear import (
+    find_head,
+    head_inputs,
+    head_names,
+    head_values,
+    row_features,
+    set_head,
+    silenced,
+)
+from hf_incremental.heads.realign import realigned_head
+from hf_incremental.heads.statistics import CHUNK_ROWS, LabelStatistics
+from hf_incremental.protect.distillation import FeatureDistillation, LogitDistillation
+from hf_incremental.replay.candidates import Reading, errors_of
+from hf_incremental.rows import Batch
+from hf_incremental.tasks import Labelled
+from hf_incremental.trainer.head_task import HeadTask
+from hf_incremental.trainer.stateless import with_stand_ins
+from hf_incremental.trainer.tuning import calibrate_batch_norms, without_dropout
+
+# A head that already fits the rows would leave the encoder no gradient to learn from.
+TRAINING_TEMPERATURE = 2.0
+
+
+class ClassificationTask(HeadTask):
+    def _check(self, given: Labelled, learned: set[str]) -> None:
+        super()._check(given, learned)
+        if len(given.names) < 2:
+            raise DataError(f"All rows have the label {given.names[0]!r}, and a first task needs at least two labels.")
+
+    def _ready(self) -> None:
+        config = self.setting.config
+        self._ids = self.kind.tensor(self.rows.targets, self.given.names, {})
+        stored = self.state.statistics if self.state else {}
+        width = find_head(self.model).in_features
+        statistics = LabelStatistics.from_tensors(stored) if "means" in stored else LabelStatistics.empty(width)
+        statistics = statistics.grown(len(self.given.names))
+        unseen = self.old[statistics.counts[self.old] == 0]
+        if self.setting.preparing:
+            unseen = unseen[~torch.isin(unseen, self._ids)]
+        if len(unseen) and len(self.new):
+            statistics = with_stand_ins(statistics, self.model, self.new, unseen, self.setting)
+        self._statistics = statistics
+        if self.setting.preparing:
+            return
+        self._grow_head()
+        if config.realign_head and not self.has_old:
+            calibrate_batch_norms(self.model, self.new.rows)
+        self._before = self._read("Reading").features
+        provisional = self._with_task(statistics, self._before)
+        self._distillation = self._distillation_from(provisional)
+        share = self._feature_weight(float(provisional.counts.sum())) if config.distill == "features" else 1
+        self._distill_weight = config.distill_weight * share
+        if config.realign_head:
+            self._realign(provisional, TRAINING_TEMPERATURE)
+        # Rows of one label hold no counter-example. All that they could teach the encoder is to always answer it.
+        self.needs_loop = not config.realign_head or len(self._ids.unique()) > 1
+
+    def _exempt(self) -> set[str]:
+        return head_names(self.model) if self.setting.config.realign_head else set()
+
+    def _with_task(self, statistics: LabelStatistics, features: Tensor) -> LabelStatistics:
+        """Add the new rows. Replay rows were counted in their own task."""
+        return statistics.add(features[: len(self.new)], self._ids[: len(self.new)])
+
+    def _distillation_from(self, statistics: LabelStatistics) -> Callable[[list[int], Tensor], Tensor] | None:
+        kind = self.setting.config.distill
+        # A fresh head that only gradient descent trains cannot read features that are held at their pretrained scale.
+        if kind == "features" and (self.has_old or self.setting.config.realign_head):
+            return FeatureDistillation(self._before, statistics, find_head(self.model).weight.device)
+        if kind == "logits" and self.has_old:
+            return LogitDistillation(self._before, find_head(self.model), self.old)
+        return None
+
+    def _realign(self, statistics: LabelStatistics, temperature: float = 1.0) -> None:
+        weight, bias = realigned_head(statistics, self.setting.args.seed, find_head(self.model).bias is not None)
+        set_head(self.model, self.given.names, weight / temperature, bias / temperature)
+
+    @contextmanager
+    def training(self) -> Iterator[None]:
+        with super().training(), without_dropout(self.model) if self.setting.config.realign_head else nullcontext():
+            yield
+
+    def terms(self, positions: list[int], inputs: Batch, loss_of: Callable[[], Tensor]) -> tuple[Tensor, Tensor | None]:
+        with head_inputs(self.model) as seen:
+            loss = loss_of()
+        if not self._distillation:
+            return loss, None
+        with torch.autocast(loss.device.type, enabled=False):
+            return loss, self._distill_weight * self._distillation(positions, row_features(self.model, seen[0], inputs))
+
+    def _consolidate(self) -> tuple[dict[str, Tensor], Reading | None]:
+        if not len(self.new):
+            return (self.state.statistics if self.state else {"counts": self._counts()}), None
+        reading = self._read("Consolidating")
+        after, statistics = reading.features, self._statistics
+        if self.setting.preparing:
+            return self._with_task(statistics, after).tensors(), reading
+        statistics = self._with_task(statistics.carried(self._before, after) if self.has_old else statistics, after)
+        if self.setting.config.realign_head:
+            self._realign(statistics)
+        else:
+            set_head(self.model, self.given.names, *silenced(*head_values(self.model), statistics.counts > 0))
+        # The errors are those of the head as it now is.
+        head, parts = head_values(self.model), zip(after.split(CHUNK_ROWS), self._ids.split(CHUNK_ROWS), strict=True)
+        losses = torch.cat([self.kind.losses(functional.linear(part, *head), ids) for part, ids in parts])
+        return statistics.tensors(), Reading(after, errors_of(losses, one_label=True))

@@ -1,0 +1,109 @@
+"""A task of a multi-label classifier or a regression, whose outputs do not compete with one another."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from hf_incremental.heads.linear import find_head, head_inputs, head_values, row_features, set_head
+from hf_incremental.heads.refit import least_squares_head, logistic_head
+from hf_incremental.heads.statistics import CHUNK_ROWS, LabelStatistics
+from hf_incremental.protect.distillation import FeatureDistillation
+from hf_incremental.replay.candidates import Reading
+from hf_incremental.rows import Batch
+from hf_incremental.tasks import Labelled
+from hf_incremental.trainer.head_task import HeadTask
+from hf_incremental.trainer.tuning import calibrate_batch_norms, without_dropout
+
+POOLED = "pooled."
+"""The start of the names of the statistics of all rows' features, whatever their labels."""
+NEVER = -20.0
+"""The logit of a label that has had no rows."""
+
+
+class MultiOutputTask(HeadTask):
+    def _stand_ins(self) -> Labelled:
+        rows = super()._stand_ins()
+        if not self.kind.has_labels:
+            # A squared error has no gradient at the model's own prediction. One of 1 gives the Fisher information.
+            rows.targets = [[value + 1 for value in target] for target in rows.targets]
+        return rows
+
+    def _ready(self) -> None:
+        config, model = self.setting.config, self.model
+        tensors = self.state.statistics if self.state else {}
+        stored = {key.removeprefix(POOLED): value for key, value in tensors.items() if key.startswith(POOLED)}
+        empty = LabelStatistics.empty(find_head(model).in_features).grown(1)
+        self._pooled = LabelStatistics.from_tensors(stored) if stored else empty
+        if self.setting.preparing:
+            return
+        self._grow_head()
+        if config.realign_head and not self.has_old:
+            calibrate_batch_norms(model, self.new.rows)
+        self._before, self._previous_head = self._read("Reading").features, head_values(model)
+        self._unsaid = ~self._annotated() & torch.isin(torch.arange(len(self.given.names)), self.old)
+        seen = self._with_task(self._pooled, self._before)
+        distils = config.distill != "none" and (self.has_old or config.realign_head)
+        self._distillation = FeatureDistillation(self._before, seen, model.device) if distils else None
+        # A model without a state has had at least as many rows again.
+        all_rows = float(seen.counts[0]) + len(self.new) * (self.has_old and not self._pooled.counts[0])
+        self._distill_weight = config.distill_weight * self._feature_weight(all_rows)
+        if config.realign_head and find_head(model).bias is not None:
+            self._refit(seen)
+        # Distillation has no unit, so it is brought to that of the loss.
+        targets = self._targets(list(range(0, len(self.rows), -(-len(self.rows) // CHUNK_ROWS))))
+        self._distill_weight *= float(targets.var(0, correction=0).mean())
+
+    def _with_task(self, statistics: LabelStatistics, features: Tensor) -> LabelStatistics:
+        return statistics.add(features[: len(self.new)], torch.zeros(len(self.new), dtype=torch.long))
+
+    def _targets(self, positions: list[int]) -> Tensor:
+        """Where a row says nothing of an old label, the previous model's probability is the target."""
+        targets = self.kind.tensor([self.rows.targets[at] for at in positions], self.given.names, {})
+        if not self.kind.has_labels:
+            return targets
+        previous = functional.linear(self._before[positions], *self._previous_head).sigmoid()
+        return torch.where(self._unsaid[self._tasks[positions]], previous, targets)
+
+    def _refit(self, seen: LabelStatistics) -> None:
+        step = -(-len(self.new) // CHUNK_ROWS)
+        positions = [*range(0, len(self.new), step), *range(len(self.new), len(self.rows))]
+        problem = self._before[positions], self._targets(positions), *self._previous_head, seen
+        if self.kind.has_labels:
+            head = logistic_head(*problem)
+        elif self.has_old and not self._pooled.counts[0]:
+            # Nothing is known of the old rows, so a free fit could undo all that the head knew.
+            return
+        else:
+            head = least_squares_head(*problem, self._pooled.weighted(1 / step))
+        set_head(self.model, self.given.names, *head)
+
+    @contextmanager
+    def training(self) -> Iterator[None]:
+        with super().training(), without_dropout(self.model) if self.setting.config.realign_head else nullcontext():
+            yield
+
+    def terms(self, positions: list[int], inputs: Batch, loss_of: Callable[[], Tensor]) -> tuple[Tensor, Tensor | None]:
+        with torch.autocast("cpu", enabled=False):
+            inputs["labels"] = self._targets(positions).to(inputs["labels"], non_blocking=True)
+        with head_inputs(self.model) as seen:
+            loss = loss_of()
+        if not self._distillation:
+            return loss, None
+        with torch.autocast(loss.device.type, enabled=False):
+            return loss, self._distill_weight * self._distillation(positions, row_features(self.model, seen[0], inputs))
+
+    def _consolidate(self) -> tuple[dict[str, Tensor], Reading | None]:
+        counts = self._counts() if self.kind.has_labels else torch.ones(len(self.given.names))
+        if not len(self.new):
+            return (self.state.statistics if self.state else {"counts": counts}), None
+        if not self.setting.preparing and find_head(self.model).bias is not None:
+            weight, bias = head_values(self.model)
+            set_head(self.model, self.given.names, weight * (counts > 0)[:, None], bias.where(counts > 0, NEVER))
+        reading, pooled = self._read("Consolidating"), self._pooled
+        if pooled.counts[0] and not self.setting.preparing:
+            pooled = pooled.carried(self._before, reading.features)
+        tensors = self._with_task(pooled, reading.features).tensors()
+        return {"counts": counts} | {POOLED + key: value for key, value in tensors.items()}, reading

@@ -1,0 +1,71 @@
+"""Adapt a task's protection while it trains, from rows that no step uses."""
+
+import math
+from statistics import fmean
+from typing import Any
+
+import torch
+from transformers import TrainerCallback
+
+from hf_incremental.protect.adaptation import FAIR_PRICE, MARGIN, Adaptation, excess
+from hf_incremental.rows import for_each_row
+from hf_incremental.tasks import Labelled
+from hf_incremental.trainer.finetune import FinetuneTask
+from hf_incremental.trainer.probe import Probe
+
+MAX_CHECKS = 32
+OLD_ROWS, OLD_TOKENS = 256, 3072
+NEW_SHARE = 1 / 3
+# Rows trained on, for each row that a check reads. Training a row costs about three readings.
+TRAINED_PER_CHECKED = 3
+_LOGGED = "protection_strength"
+
+
+class Steering(TrainerCallback):
+    """Create it before the first step. Its state goes to the log history, from which a resumed run takes it."""
+
+    def __init__(self, task: FinetuneTask, probe: Probe) -> None:
+        self._task, self._limit = task, task.setting.config.max_forgetting
+        old, new = probe.apart(task.number)
+        size = min(OLD_ROWS, max(8, OLD_TOKENS // max(1, int(old.rows.lengths.mean()))))
+        # A stated limit is on the probe's own scores, so it takes all of its rows.
+        self._old = old if self._limit is not None else Probe(old.source, _sample(old.rows, size), {})
+        self._new = _sample(new.rows if len(new.rows) else task.new, math.ceil(size * NEW_SHARE))
+        self._start = self._losses() if self._limit is None else (0.0, 0.0)
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        step_rows = state.train_batch_size * args.gradient_accumulation_steps * args.world_size
+        checked = len(self._old.rows) + len(self._new) * (self._limit is None)
+        affordable = math.ceil(TRAINED_PER_CHECKED * checked / step_rows)
+        # Even a short task gets a few checks.
+        self._interval = max(1, state.max_steps // MAX_CHECKS, min(affordable, state.max_steps // 4))
+        if last := next((entry for entry in reversed(state.log_history) if _LOGGED in entry), None):
+            self._task.protection.adapt(Adaptation(last[_LOGGED], last["protection_share"]))
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if state.global_step % self._interval or state.global_step >= state.max_steps:
+            return
+        if self._limit is None:
+            old, new = self._losses()
+            forgotten, allowed = old - self._start[0], FAIR_PRICE * (self._start[1] - new)
+        else:
+            with self._task.setting.autocast():
+                forgotten = self._old.forgotten(self._old.rows.outcomes(self._task.model)) or 0.0
+            allowed = MARGIN * self._limit
+        adapted = self._task.protection.adaptation.after(excess(forgotten, allowed))
+        self._task.protection.adapt(adapted)
+        entry = {_LOGGED: adapted.strength, "protection_share": adapted.share, "forgotten": forgotten}
+        state.log_history.append(entry | {"allowed": allowed, "epoch": state.epoch, "step": state.global_step})
+
+    def _losses(self) -> tuple[float, float]:
+        model = self._task.model
+
+        def mean(rows: Labelled) -> float:
+            return fmean(for_each_row(model, rows, lambda batch: rows.losses(model, batch).tolist()))
+
+        with self._task.setting.autocast():
+            return mean(self._old.rows), mean(self._new)
+
+
+def _sample(rows: Labelled, size: int) -> Labelled:
+    return rows.only(torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))[:size].tolist())
