@@ -147,7 +147,7 @@ class IncrementalConfig:
         return {theirs: value for name, theirs in _SSFN_SETTINGS.items() if (value := getattr(self, name)) is not None}
 
     def unused(self, ssfn: bool, kind: Any) -> list[str]:
-        """Fields that were set, but have no effect for this task type. An SSFN head does nothing that "none" turns off."""
+        """Fields that were set, but have no effect. An SSFN head does nothing that "none" turns off."""
         changed = [f.name for f in fields(self) if getattr(self, f.name) not in (f.default, "none")]
         own = {*_SSFN_SETTINGS, "allow_repeat"}
         if ssfn:

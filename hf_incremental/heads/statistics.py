@@ -130,7 +130,7 @@ class LabelStatistics:
         origin, drift = before.mean(0), after - before
         inputs = (before - origin) @ whiten
         width = inputs.shape[1]
-        gram = inputs.T @ inputs + DRIFT_RIDGE * width * torch.eye(width)
+        gram = inputs.T @ inputs + DRIFT_RIDGE / stride * width * torch.eye(width)
         linear = torch.eye(width) + whiten @ torch.linalg.solve(gram, inputs.T @ drift)
         means = (self.means - origin) @ linear + after.mean(0)
         return replace(

@@ -76,9 +76,12 @@ def test_an_interrupted_task_can_be_saved(make_trainer, first_task, tmp_path):
     assert make_trainer(tiny.load(tmp_path / "saved"), None).history[-1]["labels_added"] == SECOND
 
 
-def test_shutoff_is_never_silently_off(make_trainer, stock_model):
-    with pytest.raises(IncrementalError, match="needs the importance"):
-        make_trainer(tiny.load(stock_model), tiny.rows(SECOND), {"protect": "shutoff"}).train()
+def test_shutoff_without_a_state_holds_what_the_models_own_predictions_need(make_trainer, stock_model):
+    model, config = tiny.load(stock_model), {"protect": "shutoff", "shutoff_mode": "hard", "shutoff_share": 0.8}
+    before = tiny.weights(model.bert.encoder)
+    make_trainer(model, tiny.rows(SECOND), config).train()
+    moved = torch.cat([(value != before[name]).flatten() for name, value in model.bert.encoder.state_dict().items()])
+    assert 0.05 < moved.float().mean() < 0.3
 
 
 @pytest.mark.parametrize(
