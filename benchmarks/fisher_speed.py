@@ -9,6 +9,7 @@ import argparse
 import copy
 import sys
 import time
+import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -120,6 +121,7 @@ def torch_func(model: nn.Module, rows: RandomRows, positions: range, batch_size:
 def opacus(model: nn.Module, rows: RandomRows, positions: range, batch_size: int) -> Sums:
     from opacus import GradSampleModule
 
+    warnings.filterwarnings("ignore", "Full backward hook is firing")
     sums, wrapped = zeros(model), GradSampleModule(model, loss_reduction="sum", strict=False)
     for chosen, batch in sweep(model, rows, positions, peer_rows(model, batch_size)):
         # Its hooks work only in training mode, and need position ids for each row.

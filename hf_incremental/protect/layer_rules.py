@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
 from hf_incremental.protect.row_gradients import Dense, Lookup, Part, Product
@@ -89,32 +89,41 @@ def _convolution(
         return [sizes] * axes if isinstance(sizes, int) else list(sizes) * (axes // len(sizes))
 
     def part(gradient: Tensor, rows: int) -> Part:
-        gaps = for_each_axis(dilation)
+        steps, gaps = for_each_axis(stride), for_each_axis(dilation)
         reaches = [gap * (size - 1) for gap, size in zip(gaps, weight.shape[2:], strict=True)]
         if padding == "same":
             margins = [(reach // 2, reach - reach // 2) for reach in reaches]
         else:
             margins = [(size, size) for size in for_each_axis(0 if isinstance(padding, str) else padding)]
-        windows = input.to(gradient.dtype)
+        padded = input.to(gradient.dtype)
         if any(after for _, after in margins):
-            windows = functional.pad(windows, [size for pair in reversed(margins) for size in pair])
-        for axis, (reach, step, gap) in enumerate(zip(reaches, for_each_axis(stride), gaps, strict=True), 2):
-            windows = windows.unfold(axis, reach + 1, step)[..., ::gap]
-        # Both become (rows, channels, [kernel,] folded, places). They are views, so only a chunk is ever copied.
-        windows = windows.unflatten(0, (rows, -1))
-        windows = windows.permute(0, 2, *range(3 + axes, 3 + 2 * axes), 1, *range(3, 3 + axes))
-        outputs = gradient.unflatten(0, (rows, -1)).transpose(1, 2)
-        places = outputs[0, 0].numel()
-
-        def dense(chosen: slice) -> Tensor:
-            left = outputs[chosen].reshape(-1, len(weight) // groups, places)
-            return left @ windows[chosen].reshape(len(left), -1, places).mT
-
-        return Dense(dense, max(weight.numel(), windows[0].numel()))
+            padded = functional.pad(padded, [size for pair in reversed(margins) for size in pair])
+        # Copying out the windows pays only where they are smaller than the kernel.
+        if groups > 1 or gradient.numel() // rows > len(weight) ** 2:
+            return _rows_as_groups(padded, gradient, rows, weight.shape, stride=steps, dilation=gaps, groups=groups)
+        for axis, (reach, step, gap) in enumerate(zip(reaches, steps, gaps, strict=True), 2):
+            padded = padded.unfold(axis, reach + 1, step)[..., ::gap]
+        windows = padded.movedim(1, 1 + axes).reshape(rows, -1, weight[0].numel())
+        return Product(_positions(gradient.movedim(1, -1), rows), windows)
 
     if input.ndim != weight.ndim:
         return None
     return Layer(input, [(weight, part), (bias, broadcast(_channels(len(weight), input)))])
+
+
+def _rows_as_groups(
+    input: Tensor, gradient: Tensor, rows: int, shape: torch.Size, groups: int, **sizes: Sizes
+) -> Dense:
+    """A convolution with a group of channels for each row has a kernel, and so a gradient, for each row."""
+    of_kernel = (nn.grad.conv1d_weight, nn.grad.conv2d_weight, nn.grad.conv3d_weight)[len(shape) - 3]
+
+    def dense(chosen: slice) -> Tensor:
+        inputs, outputs = (part.unflatten(0, (rows, -1))[chosen].transpose(0, 1) for part in (input, gradient))
+        count = inputs.shape[1]
+        kernels = (count * shape[0], *shape[1:])
+        return of_kernel(inputs.flatten(1, 2), kernels, outputs.flatten(1, 2), groups=count * groups, **sizes)
+
+    return Dense(dense, max(shape.numel(), input.numel() // rows))
 
 
 def _channels(count: int, input: Tensor) -> list[int]:

@@ -83,7 +83,7 @@ def add_squares(total: Tensor, parts: Sequence[Part], rows: int) -> None:
     product = None
     if products:
         product = Product(_joined([part.left for part in products]), _joined([part.right for part in products]))
-        _add_product(total, product)
+        _add_product(total.view(len(total), -1), product)
     if lookups:
         ids, values = _joined([part.ids for part in lookups]), _joined([part.values for part in lookups])
         _add_lookup(total, ids, values, product)
@@ -99,7 +99,8 @@ def _add_dense(total: Tensor, parts: Sequence[Part], rows: int) -> None:
 def _add_product(total: Tensor, product: Product) -> None:
     left, right = product.left, product.right
     rows, positions, width = right.shape
-    if positions == 1:
+    # In an encoder's last layer only the first token has a gradient. Looking would make an accelerator wait.
+    if positions == 1 or (total.is_cpu and not left[:, 1].any() and not left[:, 2:].any()):
         total.addmm_(left[:, 0].float().square().T, right[:, 0].float().square())
     elif total.is_cpu and rows * total.numel() > _CHUNK_VALUES["cpu"]:
         # One reused buffer stays in the cache, where a tensor of all rows' gradients would not.

@@ -16,6 +16,7 @@ __all__ = ["Losses", "squared_gradients"]
 _CHECKED_ROWS = 3
 
 
+@torch.inference_mode(False)
 @torch.enable_grad()
 def squared_gradients(
     model: nn.Module, rows: Rows, losses: Losses, positions: Sequence[int], batch_size: int, progress: str | None = None
@@ -25,7 +26,9 @@ def squared_gradients(
     This takes one backward pass a batch. A model that uses a weight in a way that has no rule takes one a row.
     """
     parameters = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
-    sums: Sums = {parameter: torch.zeros_like(parameter, dtype=torch.float32) for parameter in parameters.values()}
+    sums: Sums = {
+        parameter: parameter.new_zeros(parameter.shape, dtype=torch.float32) for parameter in parameters.values()
+    }
     if len(positions) and sums:
         with evaluating(model), torch.compiler.set_stance("force_eager"):
             if not _add_batched(model, rows, losses, positions, sums, batch_size, progress):

@@ -223,9 +223,47 @@ def test_bfloat16(kind, head, autocast):
         assert is_batched(check(model, rows_for(head), losses_for(model, head), tolerance=0.05))
 
 
-def test_a_mixture_of_experts():
+@pytest.mark.parametrize("batch_size", [1, 4])
+def test_a_mixture_of_experts(batch_size):
     model = build("mixtral", CAUSAL)
-    check(model, rows_for(CAUSAL), losses_for(model, CAUSAL))
+    check(model, rows_for(CAUSAL), losses_for(model, CAUSAL), batch_size)
+
+
+def test_the_loop_under_autocast_sees_the_weights_that_the_check_of_padding_cast():
+    model = build("bert", CLASSIFIER)
+    losses, rows = losses_for(model, CLASSIFIER), rows_for(CLASSIFIER)
+
+    def with_no_rule(chosen, batch):
+        return losses(chosen, batch).maximum(model.classifier.bias[0] - 9)
+
+    with torch.autocast("cpu"):
+        found = squared_gradients(model, rows, with_no_rule, range(ROWS), 4)
+    expected = loop(model, rows, with_no_rule, range(ROWS))["bert.pooler.dense.weight"]
+    assert (found["bert.pooler.dense.weight"] - expected).norm() < 0.05 * expected.norm()
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_the_caller_may_have_gradients_off(mode):
+    model, rows = build("bert", CLASSIFIER), rows_for(CLASSIFIER)
+    losses = losses_for(model, CLASSIFIER)
+    with mode():
+        found = squared_gradients(model, rows, losses, range(ROWS), 4)
+    torch.testing.assert_close(found, squared_gradients(model, rows, losses, range(ROWS), 4), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("kinds", [[0], [1], [0, 0, 1], [0, 1, 2]])
+def test_squaring_never_waits_for_an_accelerator(kinds):
+    """Tensors on the meta device have no values, so reading one raises."""
+    with torch.device("meta"):
+        total, values = torch.zeros(7, 4), torch.zeros(5, 3, 4)
+        parts = [
+            row_gradients.Product(torch.zeros(5, 3, 7), values),
+            row_gradients.Lookup(torch.zeros(5, 3, dtype=torch.long), values, 7),
+            row_gradients.Dense(torch.zeros(5, 7, 4).__getitem__, 28),
+        ]
+    version = total._version
+    row_gradients.add_squares(total, [parts[kind] for kind in kinds], 5)
+    assert total._version > version
 
 
 class Custom(nn.Module):
@@ -243,7 +281,7 @@ def check_custom(shape, run, *layers):
 
 
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(48))
 def test_any_convolution(seed):
     chance = np.random.default_rng(seed)
     torch.manual_seed(seed)
@@ -251,8 +289,8 @@ def test_any_convolution(seed):
     kernel, stride, dilation, margin = chance.integers(1, [[4], [4], [3], [3]], (4, axes)).tolist()
     padding = [margin, 0, "same", "valid"][seed % 4]
     layer = (nn.Conv1d, nn.Conv2d, nn.Conv3d)[axes - 1](
-        *(4, 8, kernel, 1 if padding == "same" else stride, padding, dilation),
-        groups=int(chance.choice([1, 2, 4])),
+        *(4, [8, 64][seed % 5 % 2], kernel, 1 if padding == "same" else stride, padding, dilation),
+        groups=int(chance.choice([1, 1, 2, 4])),
         padding_mode=chance.choice(["zeros", "zeros", "reflect", "replicate", "circular"]),
     )
     shape = (2, 4, *[7, 6, 5][:axes])
