@@ -9,8 +9,8 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
-from torch.nn import functional
+from torch import Tensor
+from torch.nn import functional, grad
 
 from hf_incremental.protect.row_gradients import Dense, Lookup, Part, Product
 
@@ -115,7 +115,7 @@ def _rows_as_groups(
     input: Tensor, gradient: Tensor, rows: int, shape: torch.Size, groups: int, **sizes: Sizes
 ) -> Dense:
     """A convolution with a group of channels for each row has a kernel, and so a gradient, for each row."""
-    of_kernel = (nn.grad.conv1d_weight, nn.grad.conv2d_weight, nn.grad.conv3d_weight)[len(shape) - 3]
+    of_kernel = (grad.conv1d_weight, grad.conv2d_weight, grad.conv3d_weight)[len(shape) - 3]
 
     def dense(chosen: slice) -> Tensor:
         inputs, outputs = (part.unflatten(0, (rows, -1))[chosen].transpose(0, 1) for part in (input, gradient))
