@@ -22,7 +22,6 @@ from contextlib import suppress
 from pathlib import Path
 
 from filelock import FileLock
-from safetensors import SafetensorError
 
 from hf_incremental.checkpoint.layout import (
     ADAPTER_CONFIG,
@@ -35,6 +34,7 @@ from hf_incremental.checkpoint.layout import (
     read_config,
     read_json,
 )
+from hf_incremental.checkpoint.reporting import reported
 from hf_incremental.checkpoint.state import FOLDER, STATE_FILES
 from hf_incremental.errors import CheckpointError
 
@@ -70,7 +70,7 @@ def check_destination(folder: Path, adapter: bool | None = None) -> None:
 def publish(folder: Path, write: Callable[[Path], None], adapter: bool = False) -> None:
     """Make what `write` puts in an empty folder the checkpoint of `folder`. Other files there are left alone."""
     check_destination(folder, adapter)
-    try:
+    with reported(f"Saving to {folder} failed", "The folder's checkpoint, if any, is whole."):
         folder.mkdir(parents=True, exist_ok=True)
         with FileLock(folder / f"{HIDDEN}.lock"):
             _sweep(folder)
@@ -81,10 +81,6 @@ def publish(folder: Path, write: Callable[[Path], None], adapter: bool = False) 
                 _commit(stage, folder)
             finally:
                 _sweep(folder)
-    except (OSError, SafetensorError) as error:
-        raise CheckpointError(
-            f"Saving to {folder} failed: {error}. The folder's checkpoint, if any, is whole."
-        ) from None
 
 
 def _commit(stage: Path, folder: Path) -> None:

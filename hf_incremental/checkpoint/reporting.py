@@ -1,4 +1,4 @@
-"""Turn a library's failure over a stranger's file into an error that names the file."""
+"""Turn a library's failure over a file into an error that names the file."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,7 +8,7 @@ from hf_incremental.errors import CheckpointError, IncrementalError
 
 @contextmanager
 def reported(what: str, advice: str = "") -> Iterator[None]:
-    """A damaged file or a broken connection surfaces as whatever its library happens to raise."""
+    """A damaged file, a full disk or a broken connection surfaces as whatever its library happens to raise."""
     try:
         yield
     except IncrementalError:

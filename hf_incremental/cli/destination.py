@@ -11,6 +11,7 @@ from hf_incremental.checkpoint.locate import attached
 from hf_incremental.checkpoint.publish import check_destination, current_version
 from hf_incremental.checkpoint.save import save_checkpoint
 from hf_incremental.checkpoint.state import FOLDER, MANIFEST, State
+from hf_incremental.checkpoint.wrapping import has_adapter
 from hf_incremental.errors import CheckpointError
 from hf_incremental.trainer.row_sets import REMOVED
 
@@ -59,6 +60,10 @@ class Destination:
                 f"The checkpoint in {self.path} has learned or forgotten rows that the new one has not, and that "
                 "would be lost. To continue it, name it as --model. To replace it, pass --overwrite."
             )
+
+    def check_model(self, model: Any) -> None:
+        """An adapter and a whole model cannot replace each other."""
+        check_destination(self.path, has_adapter(model))
 
     def save(self, model: Any, processor: Any) -> None:
         self.check_replacement(attached(model))

@@ -71,6 +71,20 @@ def test_a_full_disk_is_reported_and_loses_nothing(second, first_task, tmp_path,
     assert tasks_in(folder) == (1 if successes < 10 else 2)
 
 
+@pytest.mark.parametrize("limit", [100, 1000, 50_000])
+def test_a_write_that_the_system_cuts_short_loses_nothing(second, first_task, tmp_path, limit):
+    resource, folder = pytest.importorskip("resource"), shutil.copytree(first_task, tmp_path / "model")
+    usual = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (limit, usual[1]))
+    try:
+        with pytest.raises(CheckpointError, match="too large"):
+            second.save_model(folder)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, usual)
+    assert tasks_in(folder) == 1
+    assert not list(folder.glob(".incremental-saving-*"))
+
+
 def test_other_files_stay_and_a_foreign_configuration_is_safe(second, tmp_path):
     (tmp_path / "notes.txt").write_text("mine")
     second.save_model(tmp_path)

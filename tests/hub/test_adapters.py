@@ -1,0 +1,56 @@
+import json
+
+import pytest
+from peft import AutoPeftModelForSequenceClassification, get_peft_model
+
+from hf_incremental import CheckpointError
+from hf_incremental.checkpoint.adapters import is_adapter, load_adapter
+from hf_incremental.checkpoint.locate import attach, find_state
+from hf_incremental.checkpoint.save import save_checkpoint
+from tests import tiny
+from tests.checkpoint.test_adapters import lora, taught, wrapped
+from tests.tiny import FIRST, SECOND
+
+
+@pytest.fixture
+def base(hub, encoder):
+    hub.create("ann/base", private=False).commit({path.name: path.read_bytes() for path in encoder.iterdir()})
+    return "ann/base"
+
+
+def test_each_revision_of_an_adapter_finds_its_state(hub, base, push, tmp_path):
+    model = wrapped(base)
+    for tasks in (1, 2):
+        save_checkpoint(taught(model, FIRST, tasks), tiny.tokenizer(), tmp_path / "adapter")
+        assert push(model=tmp_path / "adapter").status == 0
+    hub.log_in("bob")
+    assert is_adapter("ann/intents") and not is_adapter(base)
+    for tasks in (2, 1):
+        stock = AutoPeftModelForSequenceClassification.from_pretrained(
+            "ann/intents", revision=f"task-{tasks}", num_labels=3
+        )
+        assert len(find_state(stock).tasks) == tasks
+    assert [len(find_state(load_adapter("ann/intents", revision)).tasks) for revision in (None, "task-1")] == [2, 1]
+
+
+def test_a_local_base_is_neither_uploaded_nor_read(hub, base, encoder, push, tmp_path):
+    save_checkpoint(wrapped(encoder), tiny.tokenizer(), tmp_path / "adapter")
+    assert "is not on the Hub" in push(model=tmp_path / "adapter").err
+    assert push("--base-model", base, model=tmp_path / "adapter").status == 0
+    repo = hub.repos["ann/intents"]
+    assert not [name for name, content in repo.files().items() if str(tmp_path).encode() in content]
+    hub.log_in("bob")
+    assert find_state(load_adapter("ann/intents")).labels == FIRST
+    settings = json.loads(repo.files()["adapter_config.json"]) | {"base_model_name_or_path": str(encoder)}
+    repo.commit({"adapter_config.json": json.dumps(settings).encode()})
+    with pytest.raises(CheckpointError, match="names the local folder"):
+        load_adapter("ann/intents")
+
+
+def test_an_adapter_outlives_its_bases_next_task_and_never_replaces_it(hub, pushed, push, learn, tmp_path):
+    model = get_peft_model(tiny.load("ann/intents"), lora())
+    attach(model, find_state(model))
+    save_checkpoint(taught(model, FIRST, tasks=2), tiny.tokenizer(), tmp_path / "adapter")
+    assert "its own base model" in push("--overwrite", model=tmp_path / "adapter").err
+    learn("ann/intents", SECOND).push_to_hub()
+    assert find_state(load_adapter(tmp_path / "adapter")).labels == FIRST
