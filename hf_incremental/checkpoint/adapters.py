@@ -9,13 +9,14 @@ import transformers
 from safetensors import safe_open
 from transformers.utils.hub import cached_file, resolve_revision
 
+from hf_incremental.architecture import unwrapped
 from hf_incremental.checkpoint.containment import check_folder
 from hf_incremental.checkpoint.layout import ADAPTER_CONFIG, ADAPTER_WEIGHTS, MARK, holds_adapter, read_json, record_in
 from hf_incremental.checkpoint.locate import ORIGIN
 from hf_incremental.checkpoint.notes import note_on
 from hf_incremental.checkpoint.publish import current_version
 from hf_incremental.checkpoint.reporting import reported
-from hf_incremental.checkpoint.wrapping import restore_settings, unwrapped
+from hf_incremental.checkpoint.wrapping import restore_settings
 from hf_incremental.errors import CheckpointError, IncrementalError
 
 Place = str | os.PathLike[str]

@@ -29,6 +29,14 @@ def read_rows(content: bytes) -> datasets.Dataset:
     return datasets.Dataset(table)
 
 
+def check_settings(settings: dict[str, Any]) -> None:
+    """Those that the next task of fine-tuning inherits."""
+    _require(isinstance(settings.get("replay"), str), "its settings lack 'replay'")
+    for name in ("replay_per_label", "replay_rows"):
+        budget = settings.get(name, 0)
+        _require(budget is None or (isinstance(budget, int) and budget > 0), f"its setting {name!r} is not a count")
+
+
 def check_rows(rows: datasets.Dataset, task: str, labels: list[str], model: Any) -> None:
     columns = set(rows.column_names)
     _require(bool(columns - {"label", "labels", "weight", "task", "held_out"}), "it has no column of inputs")

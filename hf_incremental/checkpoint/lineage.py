@@ -6,9 +6,9 @@ from typing import Any
 
 from huggingface_hub import try_to_load_from_cache
 
+from hf_incremental.architecture import unwrapped
 from hf_incremental.checkpoint.layout import CONFIG
 from hf_incremental.checkpoint.state import State
-from hf_incremental.checkpoint.wrapping import unwrapped
 
 _LATEST = "_incremental_lineage"
 

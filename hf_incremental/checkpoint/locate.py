@@ -9,6 +9,7 @@ from typing import Any
 from huggingface_hub import constants
 from transformers.utils.hub import cached_file, resolve_revision
 
+from hf_incremental.architecture import unwrapped
 from hf_incremental.checkpoint.containment import check_folder
 from hf_incremental.checkpoint.layout import ADAPTER_CONFIG, CONFIG, MARK, WITHOUT_ROWS, read_config
 from hf_incremental.checkpoint.lineage import descend, is_hub_id
@@ -24,7 +25,6 @@ from hf_incremental.checkpoint.wrapping import (
     name_outputs,
     pin_base,
     restore_settings,
-    unwrapped,
 )
 from hf_incremental.errors import CheckpointError
 from hf_incremental.heads.linear import trained_outputs
@@ -159,7 +159,7 @@ def _cached_snapshot(repository: str, config: str, mark: str | None) -> Path | N
     return found[-1].parent if found else None
 
 
-def _adapter_origin(model: Any, mark: str, near: Iterable[Source | None]) -> Source:
+def _adapter_origin(model: Any, mark: str | None, near: Iterable[Source | None]) -> Source:
     """PEFT keeps no trace of where an adapter came from, so it is looked for by its mark."""
     if origin := getattr(unwrapped(model), ORIGIN, None):
         return origin

@@ -74,6 +74,9 @@ class State:
 
     def check_contents(self, model: Any, place: str) -> None:
         """For a state that was read: whether its tensors and rows fit the model."""
+        if self.method == "finetune":
+            with _unsound(place, MANIFEST):
+                contents.check_settings(self.settings)
         with _unsound(place, IMPORTANCE):
             contents.check_importance(self.importance, model)
         with _unsound(place, STATISTICS):

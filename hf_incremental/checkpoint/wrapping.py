@@ -6,6 +6,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from hf_incremental.architecture import unwrapped
 from hf_incremental.checkpoint.layout import ADAPTER_CONFIG, ADAPTER_WEIGHTS, MARK, RECORD, read_json, record_in
 from hf_incremental.errors import CheckpointError
 from hf_incremental.rows.labels import is_placeholder, model_labels
@@ -13,11 +14,6 @@ from hf_incremental.rows.labels import is_placeholder, model_labels
 
 def has_adapter(model: Any) -> bool:
     return bool(getattr(model, "peft_config", None))
-
-
-def unwrapped(model: Any) -> Any:
-    """The Transformers model inside a `PeftModel`, which hands on what is read from it but not what is set."""
-    return model.get_base_model() if hasattr(model, "get_base_model") else model
 
 
 def adapter_record(model: Any) -> dict[str, Any]:

@@ -52,8 +52,8 @@ class Parcel:
             self.base_model = base_model or self.config.get("base_model_name_or_path")
             check_base(self.base_model)
             self.config["base_model_name_or_path"] = self.base_model
-        if not with_rows and self.files.pop(ROWS, None):
-            del manifest["checksums"][REPLAY]
+        if not with_rows and self.has_rows:
+            del self.files[ROWS], manifest["checksums"][REPLAY]
             marked = record_in(self.config["auto_mapping"]) if self.is_adapter else self.config
             marked[MARK] = manifest["id"] + WITHOUT_ROWS
         self.files[self.config_name] = _public_json(self.config)

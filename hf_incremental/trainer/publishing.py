@@ -129,11 +129,8 @@ class Publishing:
             return
         for adapter in getattr(self.model, "peft_config", {}).values():
             check_base(adapter.base_model_name_or_path)
-        config, state = self.incremental, attached(self.model)
-        off = config.replay == "none" or (
-            state and state.settings.get("replay") == "none" and config.replay == "auto" and not config.replay_per_label
-        )
-        repository = self._repository(private_rows=config.hub_rows == "private" and not off)
+        config = self._task.setting.config
+        repository = self._repository(private_rows=config.hub_rows == "private" and config.replay != "none")
         with explained(f"Cannot push to {repository.id}"):
             repository.check_parent(repository.head(), *lineage_of(self.model))
 
@@ -150,7 +147,8 @@ class Publishing:
         parcel = self._parcel(folder, rows, base_model)
         repository = self._repository(*target, private_rows=parcel.has_rows and rows == "private")
         self.callback_handler.on_push_begin(self.args, self.state, self.control)
-        upload = partial(push, parcel, repository, **{"metadata": self._metadata({})} | options)
+        options.setdefault("metadata", self._metadata({}))
+        upload = partial(push, parcel, repository, **options)
         return upload() if blocking else repository.api.run_as_future(upload)
 
     def _parcel(self, folder: Path, hub_rows: str, base_model: str | None) -> Parcel:

@@ -1,13 +1,14 @@
 import json
 import os
 import shutil
+from dataclasses import asdict
 
 import pytest
 import torch
 from peft import AutoPeftModelForCausalLM, AutoPeftModelForSequenceClassification, LoraConfig, get_peft_model
 from transformers import AutoModel, AutoModelForCausalLM
 
-from hf_incremental import CheckpointError
+from hf_incremental import CheckpointError, IncrementalConfig
 from hf_incremental.checkpoint.adapters import adapter_config_of, is_adapter, load_adapter
 from hf_incremental.checkpoint.fingerprint import fingerprint
 from hf_incremental.checkpoint.locate import attach, attached, find_state, learned_labels
@@ -30,7 +31,8 @@ def taught(model, labels, tasks=1):
         for parameter in filter(lambda parameter: parameter.requires_grad, model.parameters()):
             parameter.normal_(std=0.1)
     task = "classification" if labels else "causal-lm"
-    attach(model, State("finetune", task, labels, {}, [{"rows": 1, "world_size": 1}] * tasks, fingerprint(model)))
+    history = [{"rows": 1, "world_size": 1}] * tasks
+    attach(model, State("finetune", task, labels, asdict(IncrementalConfig()), history, fingerprint(model)))
     return model
 
 

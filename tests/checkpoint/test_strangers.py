@@ -43,6 +43,13 @@ def test_a_malformed_manifest_is_named(folder, changes):
         find_state(tiny.load(folder))
 
 
+@pytest.mark.parametrize("settings", [{}, {"replay": "auto", "replay_per_label": "ten", "replay_rows": None}])
+def test_unsound_settings_are_named(folder, settings):
+    reseal(folder, settings=settings)
+    with pytest.raises(CheckpointError, match=r"manifest\.json cannot be used"):
+        find_state(tiny.load(folder))
+
+
 @pytest.mark.parametrize(
     ("file", "name", "change", "message"),
     [

@@ -1,7 +1,9 @@
 import json
 
 import pytest
+import torch
 from peft import AutoPeftModelForSequenceClassification, get_peft_model
+from transformers import AutoModelForCausalLM
 
 from hf_incremental import CheckpointError
 from hf_incremental.checkpoint.adapters import is_adapter, load_adapter
@@ -16,6 +18,47 @@ from tests.tiny import FIRST, SECOND
 def base(hub, encoder):
     hub.create("ann/base", private=False).commit({path.name: path.read_bytes() for path in encoder.iterdir()})
     return "ann/base"
+
+
+@pytest.mark.parametrize("rows", ["private", "none"])
+def test_a_lora_classifier_continues_as_it_would_locally(hub, base, make_trainer, tmp_path, rows):
+    model = get_peft_model(tiny.load(base), lora())
+    trainer = make_trainer(model, tiny.rows(FIRST), {"hub_rows": rows}, hub_model_id="ann/intents", push_to_hub=True)
+    trainer.train()
+    trainer.save_model(tmp_path / "adapter")
+    models = [load_adapter(tmp_path / "adapter")]
+    hub.log_in("bob")
+    models.append(load_adapter("ann/intents"))
+    models.append(
+        AutoPeftModelForSequenceClassification.from_pretrained("ann/intents", num_labels=3, is_trainable=True)
+    )
+    for model in models:
+        trainer = make_trainer(model, tiny.rows(SECOND), hub_model_id="bob/intents")
+        trainer.train()
+        assert tiny.accuracy(model, FIRST + SECOND) > 0.8
+    here, there, stock = (tiny.logits(model, tiny.rows(FIRST + SECOND, 2)) for model in models)
+    assert torch.equal(there, stock) and torch.equal(here, there) == (rows == "private")
+    trainer.push_to_hub()
+    assert find_state(load_adapter("bob/intents", "task-2")).labels == FIRST + SECOND
+
+
+def test_a_lora_language_model_continues_as_it_would_locally(hub, make_trainer, tmp_path):
+    AutoModelForCausalLM.from_config(tiny.config("gpt2")).save_pretrained(tmp_path / "gpt")
+    hub.create("ann/gpt", False).commit({path.name: path.read_bytes() for path in (tmp_path / "gpt").iterdir()})
+    first, second = (tiny.rows(topics, 8).remove_columns("label") for topics in (FIRST, SECOND))
+    model = get_peft_model(AutoModelForCausalLM.from_pretrained("ann/gpt"), lora("CAUSAL_LM"))
+    trainer = make_trainer(model, first, hub_model_id="ann/writer")
+    trainer.train()
+    trainer.push_to_hub()
+    card = hub.repos["ann/writer"].files()["README.md"].decode()
+    assert "pipeline_tag: text-generation" in card and "## Labels" not in card
+    here = load_adapter(tmp_path / "run")
+    hub.log_in("bob")
+    there = load_adapter("ann/writer")
+    for model in (here, there):
+        make_trainer(model, second).train()
+    assert tiny.same_weights(tiny.weights(here), tiny.weights(there))
+    assert len(find_state(there).tasks) == 2
 
 
 def test_each_revision_of_an_adapter_finds_its_state(hub, base, push, tmp_path):
