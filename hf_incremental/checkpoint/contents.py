@@ -71,15 +71,15 @@ def check_statistics(tensors: dict[str, Tensor]) -> None:
 
 
 def check_label_statistics(tensors: dict[str, Tensor], labels: int, width: int) -> None:
-    found = {name: tuple(values.shape) for name, values in tensors.items()}
-    shapes = {
-        "counts": (labels,),
-        "means": (labels, width),
-        "directions": (labels, DIRECTIONS, width),
-        "residual": (width, width),
-    }
+    """Each label's count, and any Gaussians: one for each label, or one for all rows under a prefix."""
+    shapes: dict[str, tuple[int, ...]] = {"counts": (labels,)}
+    for prefix in (name.removesuffix("means") for name in tensors if name.endswith("means")):
+        count = 1 if prefix else labels
+        parts = {"counts": (count,), "means": (count, width), "directions": (count, DIRECTIONS, width)}
+        shapes |= {prefix + name: shape for name, shape in (parts | {"residual": (width, width)}).items()}
     for name, shape in shapes.items():
-        _require(found.get(name) == shape, f"{name} has the shape {found.get(name)}, not {shape}")
+        found = tuple(tensors[name].shape) if name in tensors else None
+        _require(found == shape, f"{name} has the shape {found}, not {shape}")
         _require(tensors[name].is_floating_point(), f"{name} holds {tensors[name].dtype}")
     _require(bool((tensors["counts"] >= 0).all()), "a count is negative")
 

@@ -81,7 +81,7 @@ class State:
             contents.check_importance(self.importance, model)
         with _unsound(place, STATISTICS):
             contents.check_statistics(self.statistics)
-            if (self.method, self.task) == ("finetune", "classification") and self.statistics:
+            if self.method == "finetune" and self.labels and self.statistics:
                 contents.check_label_statistics(self.statistics, len(self.labels), find_head(model).in_features)
         if self.replay is not None:
             with _unsound(place, REPLAY):

@@ -43,7 +43,9 @@ def test_a_lora_classifier_continues_as_it_would_locally(hub, base, make_trainer
 
 
 def test_a_lora_language_model_continues_as_it_would_locally(hub, make_trainer, tmp_path):
-    AutoModelForCausalLM.from_config(tiny.config("gpt2")).save_pretrained(tmp_path / "gpt")
+    pretrained = AutoModelForCausalLM.from_config(tiny.config("gpt2"))
+    torch.nn.init.normal_(pretrained.transformer.ln_f.bias, std=0.1)
+    pretrained.save_pretrained(tmp_path / "gpt")
     hub.create("ann/gpt", False).commit({path.name: path.read_bytes() for path in (tmp_path / "gpt").iterdir()})
     first, second = (tiny.rows(topics, 8).remove_columns("label") for topics in (FIRST, SECOND))
     model = get_peft_model(AutoModelForCausalLM.from_pretrained("ann/gpt"), lora("CAUSAL_LM"))
