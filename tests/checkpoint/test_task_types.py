@@ -1,6 +1,7 @@
 """What each task type writes passes the checks that a stranger's state gets, and has a card."""
 
 import pytest
+import torch
 from transformers import AutoModelForCausalLM, AutoModelForTokenClassification
 
 from hf_incremental.checkpoint.locate import attached, find_state
@@ -19,9 +20,16 @@ TARGETS = {
 }
 
 
+def language_model():
+    """Its biases make it count as pretrained."""
+    model = AutoModelForCausalLM.from_config(tiny.config("gpt2"))
+    torch.nn.init.normal_(model.transformer.ln_f.bias, std=0.1)
+    return model
+
+
 def model_and_rows(task):
     if task == "causal-lm":
-        return AutoModelForCausalLM.from_config(tiny.config("gpt2")), ROWS.remove_columns("label")
+        return language_model(), ROWS.remove_columns("label")
     rows = ROWS.map(lambda row: {f"new {key}": value for key, value in TARGETS[task](row).items()}).remove_columns(
         "label"
     )

@@ -11,6 +11,7 @@ from hf_incremental.checkpoint.locate import attach, find_state
 from hf_incremental.checkpoint.save import save_checkpoint
 from tests import tiny
 from tests.checkpoint.test_adapters import lora, taught, wrapped
+from tests.checkpoint.test_task_types import language_model
 from tests.tiny import FIRST, SECOND
 
 
@@ -43,9 +44,7 @@ def test_a_lora_classifier_continues_as_it_would_locally(hub, base, make_trainer
 
 
 def test_a_lora_language_model_continues_as_it_would_locally(hub, make_trainer, tmp_path):
-    pretrained = AutoModelForCausalLM.from_config(tiny.config("gpt2"))
-    torch.nn.init.normal_(pretrained.transformer.ln_f.bias, std=0.1)
-    pretrained.save_pretrained(tmp_path / "gpt")
+    language_model().save_pretrained(tmp_path / "gpt")
     hub.create("ann/gpt", False).commit({path.name: path.read_bytes() for path in (tmp_path / "gpt").iterdir()})
     first, second = (tiny.rows(topics, 8).remove_columns("label") for topics in (FIRST, SECOND))
     model = get_peft_model(AutoModelForCausalLM.from_pretrained("ann/gpt"), lora("CAUSAL_LM"))
