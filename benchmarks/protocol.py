@@ -89,6 +89,9 @@ def learn(model: object, tasks: Sequence[Path], output: Path, flags: Sequence[ob
     return seconds
 
 
+def figures(model: Path, test: Path) -> dict[str, float]:
+    return dict(json.loads(python("-m", "hf_incremental", "evaluate", "--model", model, "--data", test, "--json")[0]))
+
+
 def accuracy(model: Path, test: Path) -> float:
-    figures = json.loads(python("-m", "hf_incremental", "evaluate", "--model", model, "--data", test, "--json")[0])
-    return float(figures["accuracy"])
+    return figures(model, test)["accuracy"]

@@ -21,6 +21,7 @@ SIZES = {
         **dict.fromkeys(["encoder_ffn_dim", "decoder_ffn_dim"], 64),
         **{"decoder_attention_heads": 2, "eos_token_id": 3, "init_std": 0.1},
     },
+    "t5": {"d_kv": 24, "d_ff": 64, "num_decoder_layers": 1, "decoder_start_token_id": 0, "eos_token_id": 3},
     "llama": {"num_key_value_heads": 2},
 }
 

@@ -13,6 +13,22 @@ from hf_incremental.config import IncrementalConfig
 from hf_incremental.read_options import ReadOptions
 
 Options = TypeVar("Options", IncrementalConfig, ReadOptions)
+# Each value of --task, and the task type that it stands for. The Hub's names for them are taken too.
+_TASK_TYPES = {
+    "classification": (
+        "text-classification",
+        "image-classification",
+        "audio-classification",
+        "sequence-classification",
+    ),
+    "multi-label": ("multi-label-classification",),
+    "regression": (),
+    "token-classification": ("ner",),
+    "causal-lm": ("text-generation",),
+    "masked-lm": ("fill-mask",),
+    "seq2seq": ("summarization", "translation", "text2text-generation"),
+}
+TASKS = {name: flag for flag, others in _TASK_TYPES.items() for name in (flag, *others)}
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -28,6 +44,12 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         one.add_argument(
             "--model", required=True, metavar="M", help="A folder, or a Hub id with an optional @revision.", **model
         )
+        if name not in ("merge", "report", "push"):
+            one.add_argument("--base-model", metavar="M", help="An adapter's base model, in place of the one it names.")
+        if name in ("learn", "prepare", "evaluate"):
+            one.add_argument(
+                "--max-length", type=int, metavar="N", help="Tokens in a language model's row. Longer texts are split."
+            )
         if saves:
             one.add_argument(
                 "--output",
@@ -48,18 +70,28 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         "--method",
         choices=["auto", "finetune", "ssfn"],
         default="auto",
-        help="'auto' continues a checkpoint by its own method, gives a bare encoder the SSFN head, and fine-tunes a "
-        "classifier.",
+        help="'auto' continues a checkpoint by its own method, gives a bare encoder the SSFN head, and fine-tunes "
+        "everything else.",
     )
     learn.add_argument(
         "--task",
-        choices=["classification", "multi-label", "regression"],
-        help="What a new SSFN head predicts. By default the checkpoint's task, or classification.",
+        choices=TASKS,
+        type=lambda name: name.lower().replace("_", "-"),
+        metavar="T",
+        help=f"One of {', '.join(_TASK_TYPES)}. By default the model's own task, or classification for an encoder.",
     )
+    learn.add_argument("--new-head", action="store_true", help="Drop a stock model's labels, such as ImageNet's.")
     learn.add_argument(
-        "--incremental-state", metavar="SOURCE", help="Where the model's state is, if not with it, or 'none'."
+        "--lora-rank", type=int, metavar="R", help="Train a new LoRA adapter of this rank, and save that."
     )
-    _add_fields(learn.add_argument_group("keeping what was learned"), IncrementalConfig)
+
+    prepare = command("prepare", "Give a trained model its importance and replay rows, without changing a weight.")
+    prepare.add_argument("--data", metavar="OLD", help="A sample of the model's old data, if you have any.")
+    for one in (learn, prepare):
+        one.add_argument(
+            "--incremental-state", metavar="SOURCE", help="Where the model's state is, if not with it, or 'none'."
+        )
+        _add_fields(one.add_argument_group("keeping what was learned"), IncrementalConfig)
 
     predict = command("predict", "Write each row with its prediction and score, as CSV.", saves=False)
     predict.add_argument("--data", required=True, help="The rows, or - for standard input.")
@@ -91,7 +123,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     rename.add_argument("--to", required=True, metavar="NAME", help="Its new name.")
 
     arguments, rest = parser.parse_known_args(argv)
-    if rest and arguments.command != "learn":
+    if rest and arguments.command not in ("learn", "prepare"):
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
     arguments.training_flags = rest
     return arguments
@@ -120,7 +152,7 @@ def _boolean(text: str) -> bool:
 
 def with_flags(message: str) -> str:
     """A message of the Python interface, with the settings that it names spelled as flags."""
-    names = "|".join([*(field.name for field in fields(IncrementalConfig)), "incremental_state", "base"])
+    names = "|".join([*(field.name for field in fields(IncrementalConfig)), "incremental_state", "base", "base_model"])
     return re.sub(f"`({names})`", lambda match: "--" + match[1].replace("_", "-"), message)
 
 

@@ -16,7 +16,7 @@ from hf_incremental.tasks import task_type
 
 
 def run(arguments: argparse.Namespace, results: TextIO) -> None:
-    output, source = Destination(arguments), ModelSource(arguments.model)
+    output, source = Destination(arguments), ModelSource(arguments.model, arguments.base_model)
     model, processor = source.load_trained()
     if arguments.data:
         options, target = filled(ReadOptions, arguments), task_type(model).file_target

@@ -8,7 +8,7 @@ from typing import Any
 from hf_incremental.errors import DataError, IncrementalError
 
 FAILED = 1
-_NAMES = {"accuracy": "Accuracy on the baseline's labels", "f1": "F1 on the baseline's labels", "loss": "Loss"}
+_NAMES = {"f1": "F1 on the baseline's labels", "accuracy": "Accuracy on the baseline's labels", "loss": "Loss"}
 # 0.92 − 0.90 is above 0.02 in floating point. One row in a billion is still more than this.
 _ROUNDING = 1e-12
 

@@ -5,52 +5,101 @@ from typing import Any
 
 import torch
 import transformers
-from transformers import AutoConfig, AutoModel, AutoModelForSequenceClassification
+from transformers import AutoConfig, AutoModel
+from transformers.models.auto import modeling_auto
 
-from hf_incremental.checkpoint.publish import CONFIG, current_version
+from hf_incremental.checkpoint.adapters import adapter_config_of, is_adapter, load_adapter
+from hf_incremental.checkpoint.layout import CONFIG, MARK
+from hf_incremental.checkpoint.publish import current_version
 from hf_incremental.errors import CheckpointError, IncrementalError
 from hf_incremental.files.table import quoted
 from hf_incremental.heads.linear import head_is_trained
 from hf_incremental.ssfn.model import SSFNConfig, attach_ssfn_head
+from hf_incremental.tasks import TaskType, task_type
 
 _PROCESSORS = {"input_ids": "AutoTokenizer", "pixel_values": "AutoImageProcessor"}
+CLASSIFIERS = (
+    "AutoModelForSequenceClassification",
+    "AutoModelForImageClassification",
+    "AutoModelForAudioClassification",
+)
+_ARCHITECTURES = {
+    "AutoModelForSequenceClassification": modeling_auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES,
+    "AutoModelForImageClassification": modeling_auto.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES,
+    "AutoModelForAudioClassification": modeling_auto.MODEL_FOR_AUDIO_CLASSIFICATION_MAPPING_NAMES,
+    "AutoModelForTokenClassification": modeling_auto.MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING_NAMES,
+    "AutoModelForSeq2SeqLM": modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES,
+    "AutoModelForCausalLM": modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    "AutoModelForMaskedLM": modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES,
+}
 
 
 class ModelSource:
     """A folder, or a Hub id with an optional @revision. None of its code is ever run."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, base_model: str | None = None) -> None:
         # Reports on fresh and unused heads are noise here.
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
-        self.name, path = name, Path(name)
-        if path.exists() and not (path / CONFIG).is_file():
-            raise CheckpointError(f"{name} is not a model's folder: it has no {CONFIG}.")
+        self.name, self._base, path = name, base_model, Path(name)
         if not path.exists() and (path.is_absolute() or name.startswith(".") or name.split("@")[0].count("/") > 1):
             raise CheckpointError(f"No folder {name} exists. Check the path.")
         repository, _, revision = name.partition("@")
         self._place, self._revision = (
             (str(current_version(path)), None) if path.exists() else (repository, revision or None)
         )
-        self.config = self._load(AutoConfig)
+        self._origin = name if path.exists() else repository
+        self.is_adapter = is_adapter(self._origin, self._revision)
+        if path.exists() and not self.is_adapter and not (path / CONFIG).is_file():
+            raise CheckpointError(f"{name} is not a model's folder: it has no {CONFIG}.")
+        self.config = (
+            adapter_config_of(self._origin, self._revision, base_model) if self.is_adapter else self._load(AutoConfig)
+        )
         self.is_ssfn = isinstance(self.config, SSFNConfig)
-        self.is_classifier = any(kind.endswith("Classification") for kind in self.config.architectures or ())
+        self.has_state = bool(getattr(self.config, MARK, None))
+        saved = set(self.config.architectures or ())
+        own = (auto for auto in _ARCHITECTURES if saved.intersection(self._classes(auto)))
+        self.auto_class = next(own, None)
+        """The `Auto` class that the model was saved from, or None for a bare encoder."""
+        self.has_head = any(kind.endswith("Classification") for kind in saved)
 
-    def load(self) -> tuple[Any, Any]:
-        """The SSFN model, or else a text classifier, with a fresh head if the model has none; and its processor."""
-        if not self.is_ssfn and not self._classifies_text():
-            raise IncrementalError(
-                f"{self.name} is neither a text classifier nor a text encoder. To teach it labels for images or "
-                "audio, run `hf-incremental learn --method ssfn`."
-            )
+    def _classes(self, auto_class: str) -> tuple[str, ...]:
+        found = _ARCHITECTURES[auto_class].get(self.config.model_type, ())
+        return (found,) if isinstance(found, str) else tuple(found)
+
+    def load(self, kind: TaskType | None = None) -> tuple[Any, Any]:
+        """The model and its processor. For another `kind` of task than its own, it gets a fresh head."""
+        auto_class = "AutoModel" if self.is_ssfn else self._class_for(kind)
         # Small updates round away in half-precision weights.
-        kind = AutoModel if self.is_ssfn else AutoModelForSequenceClassification
-        model, report = self._load(kind, dtype=torch.float32, output_loading_info=True)
-        if report["missing_keys"] and (self.is_ssfn or self.is_classifier):
+        if self.is_adapter:
+            loader = getattr(transformers, auto_class)
+            model = load_adapter(self._origin, self._revision, loader, base_model=self._base, dtype=torch.float32)
+            return model, self._processor(model)
+        model, report = self._load(getattr(transformers, auto_class), dtype=torch.float32, output_loading_info=True)
+        if report["missing_keys"] and (self.is_ssfn or auto_class == self.auto_class):
             raise CheckpointError(
                 f"The weights of {self.name} lack {quoted(sorted(report['missing_keys']), 3)}. Copy them again."
             )
         return model, self._processor(model)
+
+    def _class_for(self, kind: TaskType | None) -> str:
+        if kind is None and self.auto_class:
+            return self.auto_class
+        wanted = CLASSIFIERS if kind is None or kind.auto_class in CLASSIFIERS else (kind.auto_class,)
+        if self.auto_class in wanted:
+            return self.auto_class
+        task = kind.flag if kind else "classification"
+        if self.has_head or self.is_adapter:
+            raise IncrementalError(
+                f"{self.name} is a {(self.config.architectures or ['model'])[0]}, whose head does not fit {task}. "
+                "Leave out --task, or start from a model without a head."
+            )
+        if found := next(filter(self._classes, wanted), None):
+            return found
+        raise IncrementalError(
+            f"Transformers has no {task} model of the type {self.config.model_type!r}. For labels or numbers, run "
+            "`hf-incremental learn --method ssfn`."
+        )
 
     def load_with_new_ssfn_head(self) -> tuple[Any, Any]:
         encoder = self._load(AutoModel, dtype=torch.float32)
@@ -60,14 +109,9 @@ class ModelSource:
     def load_trained(self) -> tuple[Any, Any]:
         """On the accelerator, if there is one."""
         model, processor = self.load()
-        if not (model.config.id2label if self.is_ssfn else head_is_trained(model)):
+        if not (model.config.id2label if self.is_ssfn else task_type(model).is_language or head_is_trained(model)):
             raise IncrementalError(f"{self.name} has not learned any labels. Teach it with `hf-incremental learn`.")
         return model.to(torch.accelerator.current_accelerator(check_available=True) or "cpu"), processor
-
-    def _classifies_text(self) -> bool:
-        heads = [kind for kind in self.config.architectures or () if kind.endswith("Classification")]
-        supported = type(self.config) in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
-        return supported and all(kind.endswith("SequenceClassification") for kind in heads)
 
     def _processor(self, model: Any) -> Any:
         processor = self._load(getattr(transformers, _PROCESSORS.get(model.main_input_name, "AutoFeatureExtractor")))

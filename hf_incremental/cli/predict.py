@@ -23,7 +23,7 @@ def run(arguments: argparse.Namespace, results: TextIO) -> None:
         check_range("--threshold", arguments.threshold, Real, 0, 1)
     if isinstance(results, io.TextIOWrapper):
         results.reconfigure(encoding="utf-8")
-    model, processor = ModelSource(arguments.model).load_trained()
+    model, processor = ModelSource(arguments.model, arguments.base_model).load_trained()
     with stream_inputs(arguments.data, filled(ReadOptions, arguments), target=task_type(model).file_target) as chunks:
         cut = 0
         writer = PredictionWriter(results, chunks.columns)

@@ -10,7 +10,7 @@ from hf_incremental.edit.labels import rename_label
 
 def run(arguments: argparse.Namespace, results: TextIO) -> None:
     output = Destination(arguments)
-    model, processor = ModelSource(arguments.model).load_trained()
+    model, processor = ModelSource(arguments.model, arguments.base_model).load_trained()
     rename_label(model, arguments.label, arguments.to)
     output.save(model, processor)
     print(f"Renamed {arguments.label!r} to {arguments.to!r}, and saved to {output.path}", file=results)

@@ -1,5 +1,6 @@
 """Retire and rename labels."""
 
+import copy
 from dataclasses import replace
 from typing import Any
 
@@ -13,6 +14,7 @@ from hf_incremental.files.table import quoted
 from hf_incremental.heads.linear import head_names, head_values, set_head, silenced
 from hf_incremental.heads.statistics import LabelStatistics
 from hf_incremental.rows.labels import model_labels
+from hf_incremental.tasks import task_type
 from hf_incremental.trainer.closed_form import open_learner, solved
 
 
@@ -27,6 +29,8 @@ def retire_label(model: Any, label: str) -> None:
         learner.retire(label)
         attach(model, solved(learner, state))
         return
+    if (kind := task_type(model)).flag != "classification":
+        raise IncrementalError(f"Only a single-label classifier or an SSFN head can retire a label, not {kind.flag}.")
     names, learned = model_labels(model), set(learned_labels(model, state)) - {label}
     if len(learned) < 2:
         raise IncrementalError(f"Cannot retire {label!r}: a classifier needs at least two labels. Teach another first.")
@@ -35,7 +39,9 @@ def retire_label(model: Any, label: str) -> None:
     weight, bias = (values[kept] for values in head_values(model))
     set_head(model, names, *silenced(weight, bias, torch.tensor([name in learned for name in names])))
     if state:
-        statistics = LabelStatistics.from_tensors(state.statistics).grown(len(kept)).only(kept)
+        statistics = (
+            state.statistics and LabelStatistics.from_tensors(state.statistics).grown(len(kept)).only(kept).tensors()
+        )
         rows = state.replay and state.replay.select(
             [i for i, name in enumerate(state.replay["label"]) if name != label]
         )
@@ -47,7 +53,7 @@ def retire_label(model: Any, label: str) -> None:
             labels=names,
             fingerprint=fingerprint(model),
             importance=state.importance | head,
-            statistics=statistics.tensors(),
+            statistics=statistics,
             replay=rows,
         )
         attach(model, smaller)
@@ -59,10 +65,17 @@ def rename_label(model: Any, label: str, name: str) -> None:
     if not name.strip() or name in model_labels(model):
         raise IncrementalError(f"Cannot rename {label!r} to {name!r}. Choose a name that is neither empty nor in use.")
 
-    def renamed(labels: Any) -> list[str]:
-        return [name if one == label else one for one in labels]
+    def renamed(labels: Any) -> list[Any]:
+        return [renamed(one) if isinstance(one, list) else name if one == label else one for one in labels]
 
-    tasks = [task | {"labels_added": renamed(task["labels_added"])} for task in state.tasks] if state else []
+    tasks = copy.deepcopy(state.tasks) if state else []
+    for task in tasks:
+        task["labels_added"] = renamed(task["labels_added"])
+        for entry in task.get("retention", {}).get("worst_labels", ()):
+            entry["label"] = renamed([entry["label"]])[0]
+            entry["confused_with"] = dict(
+                zip(renamed(entry["confused_with"]), entry["confused_with"].values(), strict=True)
+            )
     if state and state.method == "ssfn":
         learner = open_learner(model, state)
         learner.rename(label, name)
@@ -76,7 +89,7 @@ def rename_label(model: Any, label: str, name: str) -> None:
 
 def _state_with(model: Any, label: str) -> State | None:
     state = find_state(model)
-    if label not in (learned := learned_labels(model, state)):
+    if label not in (learned := [] if task_type(model).is_language else learned_labels(model, state)):
         raise IncrementalError(
             f"The model has not learned a label {label!r}. Its labels are {quoted(learned) or 'none'}."
         )

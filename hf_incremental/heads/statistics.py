@@ -122,20 +122,26 @@ class LabelStatistics:
             total.residual.addmm_(own.T, own, alpha=-1)
         return total
 
-    def carried(self, before: Tensor, after: Tensor) -> "LabelStatistics":
-        """Follow an encoder that has moved, by the affine map that best takes the same rows' features from
-        `before` to `after`. Where those rows say nothing, the ridge keeps the map at the identity."""
+    def drift(self, before: Tensor, after: Tensor) -> tuple[Tensor, Tensor]:
+        """The A and b for which z·A + b best takes the same rows' features from `before` to `after`. Where those rows
+        say nothing, the ridge keeps A at the identity."""
         stride = -(-len(before) // CHUNK_ROWS)
         before, after, whiten = before[::stride], after[::stride], self.whitening()
-        origin, drift = before.mean(0), after - before
+        origin = before.mean(0)
         inputs = (before - origin) @ whiten
         width = inputs.shape[1]
         gram = inputs.T @ inputs + DRIFT_RIDGE / stride * width * torch.eye(width)
-        linear = torch.eye(width) + whiten @ torch.linalg.solve(gram, inputs.T @ drift)
-        means = (self.means - origin) @ linear + after.mean(0)
+        linear = torch.eye(width) + whiten @ torch.linalg.solve(gram, inputs.T @ (after - before))
+        return linear, after.mean(0) - origin @ linear
+
+    def mapped(self, linear: Tensor, shift: Tensor) -> "LabelStatistics":
         return replace(
             self,
-            means=means * (self.counts > 0)[:, None],
+            means=(self.means @ linear + shift) * (self.counts > 0)[:, None],
             directions=self.directions @ linear,
             residual=linear.T @ self.residual @ linear,
         )
+
+    def carried(self, before: Tensor, after: Tensor) -> "LabelStatistics":
+        """Follow an encoder that has moved."""
+        return self.mapped(*self.drift(before, after))

@@ -1,24 +1,15 @@
-"""A model's predictions and figures on rows."""
+"""A model's predictions on rows."""
 
-from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 from hf_incremental.errors import DataError, IncrementalError
-from hf_incremental.rows import Batch, DatasetRows, Source, for_each_row
+from hf_incremental.rows import Batch, DatasetRows, for_each_row
 from hf_incremental.rows.padding import Padding, split
-from hf_incremental.tasks import RowTask, labelled, task_type
+from hf_incremental.tasks import RowTask, task_type
 from hf_incremental.tasks.tagging import OUTSIDE, Tagging, unpadded
 
 NEW_TOKENS = 128
-
-
-def figures_of(
-    model: Any, rows: Source, old_labels: Sequence[str] | None = None, progress: str | None = None
-) -> dict[str, Any]:
-    """The number of "rows", and "accuracy", "f1" or "loss". Given `old_labels`, also for those and the others apart."""
-    found = labelled(model, rows)
-    return found.kind.measure(found.outcomes(model, progress), found.targets, old_labels)
 
 
 def answers_of(

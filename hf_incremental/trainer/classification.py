@@ -100,7 +100,7 @@ class ClassificationTask(HeadTask):
 
     def _consolidate(self) -> tuple[dict[str, Tensor], Reading | None]:
         if not len(self.new):
-            return (self.state.statistics if self.state else {"counts": self._counts()}), None
+            return (self.state.statistics if self.state else {}), None
         reading = self._read("Consolidating")
         after, statistics = reading.features, self._statistics
         if self.setting.preparing:

@@ -163,7 +163,7 @@ class LanguageModelTask(FinetuneTask):
         config, size = self.setting.config, self.setting.args.per_device_train_batch_size
         batches = [self._replay.batch(positions[start : start + size]) for start in range(0, len(positions), size)]
         tokens = sum(int((self.kind.predicted(batch["labels"]) != IGNORED).sum()) for batch in batches)
-        weight = DISTILL_SCALE * config.distill_weight * self.protection.emphasis / tokens
+        weight = DISTILL_SCALE * config.distill_weight * self.protection.emphasis / max(1, tokens)
         for start, batch in zip(range(0, len(positions), size), batches, strict=True):
             labels = self.kind.predicted(batch["labels"]).flatten()
             # Indices found on the host, where a mask would make it wait for the device.

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from hf_incremental.heads.linear import find_head, head_inputs, head_values, row_features, set_head
-from hf_incremental.heads.refit import least_squares_head, logistic_head
+from hf_incremental.heads.refit import Examples, drawn_features, least_squares_head, logistic_head
 from hf_incremental.heads.statistics import CHUNK_ROWS, LabelStatistics
 from hf_incremental.protect.distillation import FeatureDistillation
 from hf_incremental.replay.candidates import Reading
@@ -43,15 +44,16 @@ class MultiOutputTask(HeadTask):
         if config.realign_head and not self.has_old:
             calibrate_batch_norms(model, self.new.rows)
         self._before, self._previous_head = self._read("Reading").features, head_values(model)
-        self._unsaid = ~self._annotated() & torch.isin(torch.arange(len(self.given.names)), self.old)
+        # Where no row shows an old label, the rows could only teach its absence.
+        self._unshown = ~self._annotated().any(0) & torch.isin(torch.arange(len(self.given.names)), self.old)
+        self._drawn = self._stand_in_examples()
         seen = self._with_task(self._pooled, self._before)
         distils = config.distill != "none" and (self.has_old or config.realign_head)
         self._distillation = FeatureDistillation(self._before, seen, model.device) if distils else None
         # A model without a state has had at least as many rows again.
         all_rows = float(seen.counts[0]) + len(self.new) * (self.has_old and not self._pooled.counts[0])
         self._distill_weight = config.distill_weight * self._feature_weight(all_rows)
-        if config.realign_head and find_head(model).bias is not None:
-            self._refit(seen)
+        self._refit(self._before, self._drawn, seen)
         # Distillation has no unit, so it is brought to that of the loss.
         targets = self._targets(list(range(0, len(self.rows), -(-len(self.rows) // CHUNK_ROWS))))
         self._distill_weight *= float(targets.var(0, correction=0).mean())
@@ -60,25 +62,37 @@ class MultiOutputTask(HeadTask):
         return statistics.add(features[: len(self.new)], torch.zeros(len(self.new), dtype=torch.long))
 
     def _targets(self, positions: list[int]) -> Tensor:
-        """Where a row says nothing of an old label, the previous model's probability is the target."""
+        """For an old label that no row shows, the previous model's probability is the target."""
         targets = self.kind.tensor([self.rows.targets[at] for at in positions], self.given.names, {})
         if not self.kind.has_labels:
             return targets
-        previous = functional.linear(self._before[positions], *self._previous_head).sigmoid()
-        return torch.where(self._unsaid[self._tasks[positions]], previous, targets)
+        return torch.where(self._unshown, self._previous(self._before[positions]), targets)
 
-    def _refit(self, seen: LabelStatistics) -> None:
-        step = -(-len(self.new) // CHUNK_ROWS)
-        positions = [*range(0, len(self.new), step), *range(len(self.new), len(self.rows))]
-        problem = self._before[positions], self._targets(positions), *self._previous_head, seen
-        if self.kind.has_labels:
-            head = logistic_head(*problem)
-        elif self.has_old and not self._pooled.counts[0]:
-            # Nothing is known of the old rows, so a free fit could undo all that the head knew.
+    def _previous(self, features: Tensor) -> Tensor:
+        outputs = functional.linear(features, *self._previous_head)
+        is_old = torch.isin(torch.arange(outputs.shape[1]), self.old)
+        return outputs.sigmoid() * is_old if self.kind.has_labels else outputs
+
+    def _stand_in_examples(self) -> Examples | None:
+        """Features like those of the old rows, with what the previous head makes of them. One Gaussian is too coarse
+        for labels, so they have it only for want of replay rows."""
+        if not self._pooled.counts[0] or (self.kind.has_labels and self.buffer.replayed):
+            return None
+        features = drawn_features(self._pooled, self.setting.args.seed)
+        return Examples(features, self._previous(features), self._pooled.counts.expand(len(features)) / len(features))
+
+    def _refit(self, features: Tensor, drawn: Examples | None, seen: LabelStatistics) -> None:
+        # With nothing known of a regression's old rows, a free fit could undo all that its head knew.
+        blind = self.has_old and not (drawn or self.kind.has_labels)
+        if blind or not self.setting.config.realign_head or find_head(self.model).bias is None:
             return
-        else:
-            head = least_squares_head(*problem, self._pooled.weighted(1 / step))
-        set_head(self.model, self.given.names, *head)
+        step = -(-len(self.new) // CHUNK_ROWS)
+        fresh = range(0, len(self.new), step)
+        positions = [*fresh, *range(len(self.new), len(self.rows))]
+        weights = [float(step)] * len(fresh) + [1.0 if drawn else record["weight"] for record in self.buffer.replayed]
+        rows = Examples(features[positions], self._targets(positions).view(len(positions), -1), torch.tensor(weights))
+        fit = logistic_head if self.kind.has_labels else least_squares_head
+        set_head(self.model, self.given.names, *fit(rows + drawn if drawn else rows, *head_values(self.model), seen))
 
     @contextmanager
     def training(self) -> Iterator[None]:
@@ -99,11 +113,21 @@ class MultiOutputTask(HeadTask):
         counts = self._counts() if self.kind.has_labels else torch.ones(len(self.given.names))
         if not len(self.new):
             return (self.state.statistics if self.state else {"counts": counts}), None
-        if not self.setting.preparing and find_head(self.model).bias is not None:
+        reading, pooled = self._read("Consolidating"), self._pooled
+        if self.setting.preparing:
+            return _tensors(counts, self._with_task(pooled, reading.features)), reading
+        drawn = self._drawn
+        if pooled.counts[0]:
+            linear, shift = pooled.drift(self._before, reading.features)
+            pooled = pooled.mapped(linear, shift)
+            drawn = drawn and replace(drawn, features=drawn.features @ linear + shift)
+        pooled = self._with_task(pooled, reading.features)
+        self._refit(reading.features, drawn, pooled)
+        if find_head(self.model).bias is not None:
             weight, bias = head_values(self.model)
             set_head(self.model, self.given.names, weight * (counts > 0)[:, None], bias.where(counts > 0, NEVER))
-        reading, pooled = self._read("Consolidating"), self._pooled
-        if pooled.counts[0] and not self.setting.preparing:
-            pooled = pooled.carried(self._before, reading.features)
-        tensors = self._with_task(pooled, reading.features).tensors()
-        return {"counts": counts} | {POOLED + key: value for key, value in tensors.items()}, reading
+        return _tensors(counts, pooled), reading
+
+
+def _tensors(counts: Tensor, pooled: LabelStatistics) -> dict[str, Tensor]:
+    return {"counts": counts} | {POOLED + key: value for key, value in pooled.tensors().items()}

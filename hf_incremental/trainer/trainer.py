@@ -111,6 +111,7 @@ class IncrementalTrainerMixin(Publishing, Loading):
             self.model = self.call_model_init(trial).to(self.args.device)
             self._find_state()
             self._task = None
+        self._check_push()
         start = time.time()
         if isinstance(self.model, SSFNModel):
             return self._without_steps(self._learn_in_closed_form(), start)

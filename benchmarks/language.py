@@ -1,0 +1,89 @@
+"""distilgpt2 on Shakespeare: what it gains there, and what it loses on WikiText, beside the stock `Trainer`."""
+
+import argparse
+import json
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from datasets import Dataset
+from transformers import AutoModelForCausalLM, AutoTokenizer, PrinterCallback, Trainer, TrainingArguments
+
+from hf_incremental import IncrementalConfig, IncrementalTrainer
+from hf_incremental.cli.models import bfloat16_is_native
+from hf_incremental.cli.training_flags import DEFAULTS, LANGUAGE_BATCH_ROWS
+from hf_incremental.trainer.tuning import quickest_attention
+
+MODEL = "distilbert/distilgpt2"
+BLOCK = 128
+HELD_OUT_BLOCKS = 48
+
+
+def blocks(text: str) -> Dataset:
+    ids = AutoTokenizer.from_pretrained(MODEL)(text, verbose=False)["input_ids"]
+    rows = [ids[start : start + BLOCK] for start in range(0, len(ids) - BLOCK, BLOCK)]
+    return Dataset.from_dict({"input_ids": rows, "labels": rows})
+
+
+def spread(rows: Dataset) -> Dataset:
+    return rows.select(np.linspace(0, len(rows) - 1, HELD_OUT_BLOCKS, dtype=int))
+
+
+def read(data: Path, validation: bool) -> tuple[Dataset, Dataset, list[Dataset]]:
+    """The old sample, the new rows, and held-out rows of the new and the old text."""
+    names = ("shakespeare", "wikitext2_valid", "wikitext2_test")
+    plays, valid, test = ((data / "text" / f"{name}.txt").read_text(encoding="utf-8") for name in names)
+    tenth, half = len(plays) // 10, len(valid) // 2
+    held_out = (plays[8 * tenth : 9 * tenth], valid[half:]) if validation else (plays[9 * tenth :], test)
+    return blocks(valid[:half]), blocks(plays[: 8 * tenth]), [spread(blocks(text)) for text in held_out]
+
+
+@torch.no_grad()
+def losses(model: Any, held_out: list[Dataset]) -> np.ndarray:
+    with torch.autocast(model.device.type, torch.bfloat16, enabled=bfloat16_is_native()):
+        parts = (torch.tensor(rows["input_ids"][:], device=model.device).split(4) for rows in held_out)
+        return np.array([np.mean([float(model.eval()(ids, labels=ids).loss) for ids in part]) for part in parts])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path, help="A folder that holds text/.")
+    parser.add_argument("runs", nargs="+", help="METHOD[:RATE[:SETTINGS as JSON]], of stock, prepared and no-old-data.")
+    parser.add_argument("--steps", type=int, default=60)
+    parser.add_argument("--validation", action="store_true", help="Score other text than the test rows.")
+    arguments = parser.parse_args()
+    old, new, held_out = read(arguments.data, arguments.validation)
+    start = losses(AutoModelForCausalLM.from_pretrained(MODEL), held_out)
+    print(f"Before: {start[0]:.3f} on Shakespeare, {start[1]:.3f} on WikiText", flush=True)
+    with tempfile.TemporaryDirectory() as scratch:
+        for run in arguments.runs:
+            method, rate, settings = [*run.split(":", 2), "", ""][:3]
+            options = DEFAULTS | {"per_device_train_batch_size": LANGUAGE_BATCH_ROWS, "disable_tqdm": True}
+            options |= {"learning_rate": float(rate or options["learning_rate"]), "max_steps": arguments.steps}
+            args = TrainingArguments(
+                scratch, bf16=bfloat16_is_native(), use_cpu=not torch.cuda.is_available(), **options
+            )
+            if method == "prepared" and not Path(scratch, "config.json").exists():
+                preparing = IncrementalTrainer(AutoModelForCausalLM.from_pretrained(MODEL), args, train_dataset=old)
+                preparing.prepare()
+                preparing.save_model()
+            model = AutoModelForCausalLM.from_pretrained(scratch if method == "prepared" else MODEL)
+            config = IncrementalConfig(**json.loads(settings or "{}"))
+            trainer = (
+                Trainer(model, args, train_dataset=new)
+                if method == "stock"
+                else IncrementalTrainer(model, args, train_dataset=new, incremental=config)
+            )
+            trainer.remove_callback(PrinterCallback)
+            began = time.process_time()
+            with quickest_attention(model, args.bf16, BLOCK):
+                trainer.train()
+            seconds, change = time.process_time() - began, losses(model, held_out) - start
+            print(f"{run}: gain {-change[0]:.3f}, rise {change[1]:.3f}, {seconds:.0f} CPU seconds", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,86 @@
+"""The flags that `TrainingArguments` takes."""
+
+import argparse
+from collections.abc import Iterator
+from contextlib import contextmanager
+from numbers import Integral, Real
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import HfArgumentParser, TrainingArguments
+
+from hf_incremental.cli.models import bfloat16_is_native
+from hf_incremental.config import check_range
+from hf_incremental.errors import IncrementalError
+from hf_incremental.tasks import TaskType
+
+DEFAULTS = {
+    "per_device_train_batch_size": None,
+    "learning_rate": 1e-4,
+    "num_train_epochs": 2,
+    "warmup_steps": 0.1,
+    "train_sampling_strategy": "group_by_length",
+    "save_strategy": "no",
+    "logging_strategy": "no",
+    "disable_tqdm": False,
+}
+BATCH_ROWS = 32
+# Their rows are long, and their logits as wide as the vocabulary.
+LANGUAGE_BATCH_ROWS = 8
+
+
+def idle_flags(flags: list[str]) -> list[str]:
+    """The training flags that set neither the device, the precision nor the progress bars."""
+    given = (flag.partition("=")[0].replace("_", "-") for flag in flags if flag.startswith("--"))
+    return [
+        flag for flag in given if flag not in ("--use-cpu", "--bf16", "--fp16", "--disable-tqdm") and "hub" not in flag
+    ]
+
+
+def training_values(flags: list[str]) -> dict[str, Any]:
+    """Checked before any model is loaded."""
+    parser = HfArgumentParser(
+        TrainingArguments, prog="hf-incremental learn", usage=argparse.SUPPRESS, allow_abbrev=False
+    )
+    parser.set_defaults(**DEFAULTS, bf16=None, use_cpu=not torch.accelerator.is_available())
+    values = vars(parser.parse_args(flags))
+    for name in ("per_device_train_batch_size", "per_device_eval_batch_size", "gradient_accumulation_steps"):
+        check_range(name, 1 if values[name] is None else values[name], Integral, 1)
+    for name in ("learning_rate", "num_train_epochs", "dataloader_num_workers"):
+        check_range(name, values[name], Real, 0)
+    for name in ("seed", "data_seed"):
+        check_range(name, values[name] or 0, Integral, 0, 2**31)
+    if (resumed := values["resume_from_checkpoint"]) and not (Path(resumed) / "trainer_state.json").is_file():
+        raise IncrementalError(
+            f"{resumed} cannot be resumed from. Name a checkpoint-N folder that --save-strategy wrote."
+        )
+    if values["bf16"] is None:
+        values["bf16"] = not values["fp16"] and bfloat16_is_native()
+    return values
+
+
+def training_arguments(values: dict[str, Any], kind: TaskType, output: Path, scratch: str) -> TrainingArguments:
+    values = dict(values)
+    values["per_device_train_batch_size"] = values["per_device_train_batch_size"] or (
+        LANGUAGE_BATCH_ROWS if kind.is_language else BATCH_ROWS
+    )
+    values["hub_model_id"] = values["hub_model_id"] or output.absolute().name
+    # `Trainer` creates its folder at once, and a task that fails should leave nothing behind.
+    values["output_dir"] = values["output_dir"] or (scratch if values["save_strategy"] == "no" else str(output))
+    metrics = ["loss", "accuracy"] if kind.figure == "accuracy" else ["loss"]
+    if (metric := values["metric_for_best_model"]) and metric.removeprefix("eval_") not in metrics:
+        raise IncrementalError(f"--metric-for-best-model must be {' or '.join(metrics)}; got {metric!r}.")
+    with blamed_on_flags():
+        return TrainingArguments(**values)
+
+
+@contextmanager
+def blamed_on_flags() -> Iterator[None]:
+    """Transformers refuses a setting, or misses a package that it needs, with many kinds of exception."""
+    try:
+        yield
+    except IncrementalError:
+        raise
+    except Exception as error:
+        raise IncrementalError(f"The training flags cannot be used: {error}") from None

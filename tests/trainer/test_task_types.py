@@ -1,0 +1,227 @@
+"""Each task type learns two tasks, and forgets less of the first than under a stock `Trainer`."""
+
+import copy
+import io
+import random
+
+import numpy as np
+import pytest
+import soundfile
+import torch
+import transformers
+from datasets import Audio, Dataset, Image
+from PIL import Image as Picture
+from transformers import AutoConfig, DataCollatorForTokenClassification, Trainer
+
+from hf_incremental import add_labels
+from hf_incremental.checkpoint.locate import attached
+from hf_incremental.tasks import labelled, rows_of
+from tests import tiny
+from tests.tiny import FIRST, SECOND, WORDS
+
+
+def figures(model, rows, processor=None):
+    found = labelled(model, rows_of(model, rows, processor or tiny.tokenizer()))
+    return found.kind.measure(found.outcomes(model), found.targets)
+
+
+def as_stock(model, rows, processor=None):
+    """Model inputs and label ids, as a stock `Trainer` needs them."""
+    found = labelled(model, rows_of(model, rows, processor or tiny.tokenizer()))
+    batches = (found.batch([row]) for row in range(len(found)))
+    return [{key: value[0].tolist() for key, value in batch.items() if key != "attention_mask"} for batch in batches]
+
+
+@pytest.fixture
+def two_tasks(make_trainer, tmp_path):
+    """Returns our model and the stock one, both continued from our checkpoint of the first task."""
+
+    def run(model, first, second, processor=None, collator=None, config=None, **args):
+        options = {"processing_class": processor or tiny.tokenizer()}
+        trainer = make_trainer(model, first, trainer_kwargs=options, **args)
+        trainer.train()
+        trainer.save_model(tmp_path / "first")
+        ours = type(model).from_pretrained(tmp_path / "first")
+        stock = copy.deepcopy(ours)
+        make_trainer(ours, second, config, trainer_kwargs=options, **args).train()
+        add_labels(stock, list(ours.config.id2label.values()))
+        options = {"data_collator": collator, "processing_class": None if processor else tiny.tokenizer()}
+        make_trainer(stock, as_stock(stock, second, processor), cls=Trainer, trainer_kwargs=options, **args).train()
+        return ours, stock
+
+    return run
+
+
+def with_two_topics(topics, seed=0):
+    chance = random.Random(seed)
+    labels = [sorted(chance.sample(topics, chance.randint(1, 2))) for _ in range(80)]
+    texts = [" ".join(word for topic in row for word in chance.choices(WORDS[topic], k=3)) for row in labels]
+    return Dataset.from_dict({"text": texts, "label": labels})
+
+
+def test_multi_label(two_tasks):
+    model = tiny.classifier(problem_type="multi_label_classification")
+    ours, stock = two_tasks(model, with_two_topics(FIRST), with_two_topics(SECOND), num_train_epochs=6)
+    old, new = with_two_topics(FIRST, 1), with_two_topics(SECOND, 1)
+    assert figures(ours, old)["f1"] > max(0.9, figures(stock, old)["f1"] + 0.2)
+    assert figures(ours, new)["f1"] > 0.9
+
+
+def test_multi_label_keeps_old_labels_of_which_it_has_no_rows(make_trainer):
+    model = tiny.classifier(problem_type="multi_label_classification")
+    make_trainer(model, with_two_topics(FIRST), num_train_epochs=4).train()
+    mixed = with_two_topics(["apple", "drum"])
+    new = mixed.map(lambda row: {"label": [label for label in row["label"] if label == "drum"]})
+    make_trainer(model, new, {"replay": "none"}, num_train_epochs=4).train()
+    assert figures(model, Dataset.from_dict({"text": ["applea applec appleb"], "label": [["apple"]]}))["f1"] == 1
+
+
+def scored(topics, seed=0):
+    rows, values = tiny.rows(topics, seed=seed), dict(zip(FIRST + SECOND, [-2.0, 0.0, 2.0, 4.0, 3.0], strict=True))
+    return Dataset.from_dict({"text": rows["text"][:], "label": [values[label] for label in rows["label"]]})
+
+
+@pytest.mark.parametrize("config", [{"replay_rows": 20}, {"replay": "none"}])
+def test_regression(two_tasks, config):
+    ours, stock = two_tasks(
+        tiny.classifier(num_labels=1), scored(FIRST), scored(SECOND), config=config, num_train_epochs=5
+    )
+    assert figures(ours, scored(FIRST, 1))["loss"] < figures(stock, scored(FIRST, 1))["loss"] / 4
+    assert figures(ours, scored(SECOND, 1))["loss"] < 0.5
+    assert len(attached(ours).replay or ()) == config.get("replay_rows", 0)
+
+
+def paired(topics, seed=0):
+    rows = tiny.rows(topics, seed=seed)
+    return rows.rename_column("text", "sentence2").add_column("sentence1", ["the a"] * len(rows))
+
+
+def test_sentence_pairs(two_tasks):
+    ours, stock = two_tasks(tiny.classifier(), paired(FIRST), paired(SECOND), num_train_epochs=6)
+    assert figures(ours, paired(FIRST, 1))["accuracy"] > figures(stock, paired(FIRST, 1))["accuracy"] + 0.2
+
+
+def tagged(types, seed=0):
+    """Sentences hold entities of all types, and only those of `types` are tagged."""
+    chance, tokens, tags = random.Random(seed), [], []
+    for _ in range(100):
+        topics = chance.sample(FIRST + SECOND, 2)
+        tokens.append(
+            [word for topic in topics for word in (*chance.sample(WORDS[topic], 1), *chance.sample(tiny.FILLERS, 2))]
+        )
+        tags.append([tag for topic in topics for tag in (f"B-{topic}" if topic in types else "O", "O", "O")])
+    return Dataset.from_dict({"tokens": tokens, "ner_tags": tags})
+
+
+@pytest.mark.parametrize("config", [{}, {"replay": "none"}])
+def test_a_tagger_keeps_entities_that_new_rows_call_outside(two_tasks, config):
+    model = transformers.AutoModelForTokenClassification.from_config(tiny.config())
+    collator = DataCollatorForTokenClassification(tiny.tokenizer())
+    ours, stock = two_tasks(
+        model, tagged(FIRST), tagged(SECOND, 1), collator=collator, config=config, num_train_epochs=6
+    )
+    everything = tagged(FIRST + SECOND, 2)
+    assert figures(ours, everything)["f1"] > max(0.95, figures(stock, everything)["f1"] + 0.2)
+
+
+def test_a_tagger_takes_tokenized_rows_with_ids_and_padding(make_trainer):
+    names = ["O", *(f"B-{topic}" for topic in FIRST + SECOND)]
+    model = transformers.AutoModelForTokenClassification.from_config(tiny.config(id2label=dict(enumerate(names))))
+    collator = DataCollatorForTokenClassification(tiny.tokenizer(), padding="max_length", max_length=12)
+    for types in (FIRST, SECOND):
+        rows = Dataset.from_dict(dict(collator(as_stock(model, tagged(types, len(types))))))
+        make_trainer(model, rows, trainer_kwargs={"data_collator": collator}, num_train_epochs=6).train()
+    assert figures(model, tagged(FIRST + SECOND, 2))["f1"] > 0.95
+
+
+def pictures(colours, seed=0):
+    chance, labels = np.random.default_rng(seed), [colour for colour in colours for _ in range(16)]
+    rgb = {"red": (200, 0, 0), "green": (0, 200, 0), "blue": (0, 0, 200), "grey": (100, 100, 100)}
+    images = [
+        Picture.fromarray((chance.integers(0, 50, (16, 16, 3)) + rgb[label]).astype(np.uint8)) for label in labels
+    ]
+    return Dataset.from_dict({"image": images, "label": labels}).cast_column("image", Image())
+
+
+def image_model(kind):
+    sizes = {
+        "resnet": {"embedding_size": 8, "hidden_sizes": [16], "depths": [1], "layer_type": "basic"},
+        "vit": {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16},
+    }
+    config = AutoConfig.for_model(kind, image_size=16, patch_size=8, **sizes[kind])
+    processor = transformers.ViTImageProcessorPil(size={"height": 16, "width": 16})
+    return transformers.AutoModelForImageClassification.from_config(config), processor
+
+
+@pytest.mark.parametrize("kind", ["resnet", "vit"])
+def test_images(two_tasks, kind):
+    (model, processor), old, new = image_model(kind), ["red", "green"], ["blue", "grey"]
+    ours, stock = two_tasks(model, pictures(old), pictures(new), processor, num_train_epochs=10, learning_rate=1e-2)
+    assert figures(ours, pictures(old + new, 1), processor)["accuracy"] > 0.95
+    assert figures(stock, pictures(old, 1), processor)["accuracy"] < 0.8
+    stored = attached(ours).replay
+    assert "pixel_values" not in stored.column_names
+    assert Picture.open(io.BytesIO(stored[0]["image"])).size == (16, 16)
+
+
+def test_stored_images_go_through_the_data_sets_own_transform(make_trainer):
+    model, seen = image_model("vit")[0], []
+
+    def transform(rows):
+        seen.extend(np.asarray(image).tobytes() for image in rows["image"])
+        values = [torch.tensor(np.array(image)).permute(2, 0, 1) / 255 for image in rows["image"]]
+        return {"pixel_values": values, "label": rows["label"]}
+
+    for colours in (["red", "green"], ["blue", "grey"]):
+        seen.clear()
+        make_trainer(
+            model, pictures(colours).with_transform(transform), trainer_kwargs={"processing_class": None}
+        ).train()
+    assert len(set(seen)) == 32 + 20
+    assert "pixel_values" not in attached(model).replay.column_names
+
+
+def test_batch_norm_statistics_do_not_undo_a_shutoff(make_trainer):
+    model, processor = image_model("resnet")
+    options = {"processing_class": processor}
+    make_trainer(model, pictures(["red", "green"]), trainer_kwargs=options).train()
+    before = {name: values.clone() for name, values in model.named_buffers()}
+    config = {"protect": "shutoff", "shutoff_mode": "hard", "realign_head": False}
+    make_trainer(model, pictures(["blue", "grey"]), config, trainer_kwargs=options).train()
+    assert any(values.any() for name, values in before.items() if "mean" in name)
+    assert tiny.same_weights(before, dict(model.named_buffers()))
+
+
+def tones(pitches, seed=0):
+    chance, cells = np.random.default_rng(seed), []
+    for pitch in pitches * 12:
+        time = np.arange(chance.integers(700, 900)) / 16000
+        soundfile.write(
+            file := io.BytesIO(), np.sin(2 * np.pi * pitch * time + chance.random()) / 2, 16000, format="WAV"
+        )
+        cells.append({"bytes": file.getvalue(), "path": None})
+    rows = Dataset.from_dict({"audio": cells, "label": [f"{pitch} Hz" for pitch in pitches * 12]})
+    return rows.cast_column("audio", Audio(decode=False))
+
+
+def test_audio(make_trainer):
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
+    convolutions = {"conv_dim": [16], "conv_kernel": [40], "conv_stride": [20], "num_conv_pos_embedding_groups": 2}
+    config = AutoConfig.for_model(
+        "wav2vec2", mask_time_prob=0, layerdrop=0, feat_extract_norm="layer", **sizes, **convolutions
+    )
+    model, processor = (
+        transformers.AutoModelForAudioClassification.from_config(config),
+        transformers.Wav2Vec2FeatureExtractor(),
+    )
+    options, old, new = {"processing_class": processor}, [300, 1200], [2500, 5000]
+    make_trainer(model, tones(old), trainer_kwargs=options).train()
+    stock = copy.deepcopy(model)
+    make_trainer(model, tones(new), trainer_kwargs=options, num_train_epochs=8).train()
+    add_labels(stock, list(model.config.id2label.values()))
+    make_trainer(
+        stock, as_stock(stock, tones(new), processor), cls=Trainer, trainer_kwargs=options, num_train_epochs=8
+    ).train()
+    assert figures(model, tones(old + new, 1), processor)["accuracy"] > 0.9
+    assert figures(stock, tones(old, 1), processor)["accuracy"] < 0.7
+    assert attached(model).replay[0]["audio"].startswith(b"RIFF")
