@@ -41,7 +41,7 @@ class CommandTrainer(IncrementalTrainer):
         if self.pop_callback(ProgressCallback):
             self.add_callback(_Bar)
 
-    def _watch(self, state: State | None, new: Labelled, *others: Any) -> None:  # type: ignore[override]
+    def _watch(self, state: State | None, new: Labelled, *others: Any) -> None:
         if self._destination.replaces:
             self._destination.check_replacement(state, RowSet(new.rows, new.targets).digest)
         super()._watch(state, new, *others)

@@ -16,7 +16,7 @@ def run(arguments: argparse.Namespace, results: TextIO) -> None:
     (model, processor), *others = (ModelSource(name).load_trained() for name in arguments.model)
     base = ModelSource(arguments.base) if arguments.base else None
     # A bare encoder has learned no rows, so there is nothing to subtract.
-    shared = base.load_trained()[0] if base and (base.is_ssfn or base.is_classifier) else None
+    shared = base.load_trained()[0] if base and (base.is_ssfn or base.has_head) else None
     merge_models(model, [other for other, _ in others], shared)
     output.save(model, processor)
     print(

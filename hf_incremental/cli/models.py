@@ -86,7 +86,7 @@ class ModelSource:
         if kind is None and self.auto_class:
             return self.auto_class
         wanted = CLASSIFIERS if kind is None or kind.auto_class in CLASSIFIERS else (kind.auto_class,)
-        if self.auto_class in wanted:
+        if self.auto_class and self.auto_class in wanted:
             return self.auto_class
         task = kind.flag if kind else "classification"
         if self.has_head or self.is_adapter:

@@ -26,7 +26,8 @@ class Media:
         features = dataset.features if self._transformed else {}
         found = [(name, kind) for name, one in features.items() for kind in KINDS if isinstance(one, KINDS[kind])]
         if not found and collation.encoder and not collation.encoder.is_text:
-            found, self._transformed = [collation.encoder.columns * 2], False
+            found, self._transformed = [(collation.encoder.columns[0],) * 2], False
+        self.column: str
         self.column, self._kind = found[0] if len(found) == 1 and "input_ids" not in collation.inputs else ("", "")
 
     def records(self, positions: Sequence[int]) -> list[Record]:

@@ -16,8 +16,9 @@ Record = dict[str, Any]
 
 
 class Rows(Protocol):
-    lengths: np.ndarray
-    """Positions in each row, or 0 where inputs have no length."""
+    @property
+    def lengths(self) -> np.ndarray:
+        """Positions in each row, or 0 where inputs have no length."""
 
     def __len__(self) -> int: ...
 

@@ -42,7 +42,7 @@ class Spool(torch.utils.data.Dataset[Any]):
         features = getattr(stream, "features", None) or {}
         kinds = {key: getattr(features[key], "feature", features[key]) for key in LABEL_KEYS if key in features}
         classes = {key: kind.names for key, kind in kinds.items() if isinstance(kind, datasets.ClassLabel)}
-        self.label_names = next(iter(classes.values()), [])
+        self.label_names: list[str] = next(iter(classes.values()), [])
         self._path, self._ends = scratch_folder() / "rows", array("q", [0])
         weakref.finalize(self, _remove, self._path, os.getpid())
         with self._path.open("wb") as file:

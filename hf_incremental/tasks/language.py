@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from torch import Tensor
 from torch.nn import functional
 
+from hf_incremental.files.table import Target
 from hf_incremental.rows import Batch
 from hf_incremental.rows.padding import IGNORED
 from hf_incremental.tasks.base import TaskType
@@ -14,7 +16,7 @@ from hf_incremental.tasks.tokens import token_losses
 
 
 class LanguageTask(TaskType):
-    file_target = "text"
+    file_target: Target = "text"
     figure = "loss"
     is_language = True
     has_labels = False
@@ -53,7 +55,7 @@ class CausalLM(LanguageTask):
     auto_class = "AutoModelForCausalLM"
 
     def logits(self, model: Any, batch: Batch) -> Tensor:
-        return super().logits(model, batch | {"use_cache": False})  # type: ignore[operator]
+        return super().logits(partial(model, use_cache=False), batch)
 
     def predicted(self, labels: Tensor) -> Tensor:
         return functional.pad(labels[..., 1:], (0, 1), value=IGNORED)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from hf_incremental.errors import IncrementalError
+from hf_incremental.rows.padding import IGNORED
 from hf_incremental.trainer.finetune import FinetuneTask
 from hf_incremental.trainer.head_task import HeadTask
 from hf_incremental.trainer.language import LanguageModelTask
@@ -33,7 +34,7 @@ class Loop:
                 f"Replay adds {task.draws:,} rows to each epoch. Your own scheduler must allow for them."
             )
         # On the instance, so that the task's terms also reach a subclass's own methods.
-        changes = {"model_init": None, "training_step": partial(self._step, trainer.training_step)}
+        changes: dict[str, Any] = {"model_init": None, "training_step": partial(self._step, trainer.training_step)}
         if isinstance(task, LanguageModelTask):
             scales = trainer.model_accepts_loss_kwargs and task.model_scales_its_loss()
             changes |= {
@@ -57,7 +58,7 @@ class Loop:
             undo.enter_context(replaced(trainer, **changes))
             yield
 
-    def _step(self, training_step: Any, model: Any, *args: Any, **kwargs: Any) -> Tensor:
+    def _step(self, training_step: Any, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Tensor:
         task, accelerator = self._task, self._trainer.accelerator
         is_last = accelerator.sync_gradients
         if is_last and isinstance(task, LanguageModelTask):
@@ -65,11 +66,13 @@ class Loop:
             with accelerator.no_sync(model):
                 for part in task.replay_losses(model.train(), task.replayed(self._trainer.state.global_step)):
                     accelerator.backward(part)
-        loss = training_step(model, *args, **kwargs)
+        # A batch in which no token happens to be masked has a NaN loss, but no gradient.
+        is_idle = (inputs["labels"] == IGNORED).all() if "labels" in inputs else False
+        loss = training_step(model, inputs, *args, **kwargs)
         if is_last and task.protection.ewc:
             one = torch.ones((), device=loss.device)
             task.protection.ewc.add_gradient(accelerator.scaler.scale(one) if accelerator.scaler else 1.0)
-        self._finite.watch(loss)
+        self._finite.watch(loss.isfinite() | is_idle)
         return loss
 
     def _batches(self, get_batch_samples: Any, *args: Any, **kwargs: Any) -> tuple[list[Any], Any]:
@@ -77,7 +80,8 @@ class Loop:
         batches, items = get_batch_samples(*args, **kwargs)
         if not all(POSITIONS in batch for batch in batches):
             raise IncrementalError("Replay needs IncrementalTrainer's own `get_train_dataloader`. Do not override it.")
-        self._step_amount = sum(map(self._task.amount, batches))
+        total = sum(map(self._task.amount, batches))
+        self._step_amount = total + (total == 0)
         return batches, items
 
     def _loss(self, compute_loss: Any, model: Any, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:

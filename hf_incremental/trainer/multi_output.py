@@ -56,6 +56,7 @@ class MultiOutputTask(HeadTask):
         self._refit(self._before, self._drawn, seen)
         # Distillation has no unit, so it is brought to that of the loss.
         targets = self._targets(list(range(0, len(self.rows), -(-len(self.rows) // CHUNK_ROWS))))
+        targets = torch.cat([targets.view(len(targets), -1), *([self._drawn.targets] if self._drawn else [])])
         self._distill_weight *= float(targets.var(0, correction=0).mean())
 
     def _with_task(self, statistics: LabelStatistics, features: Tensor) -> LabelStatistics:

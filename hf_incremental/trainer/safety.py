@@ -56,8 +56,8 @@ class FiniteLoss(TrainerCallback):
     def __init__(self) -> None:
         self._finite = torch.tensor(True)
 
-    def watch(self, loss: Tensor) -> None:
-        self._finite = loss.isfinite() & self._finite
+    def watch(self, finite: Tensor) -> None:
+        self._finite = finite & self._finite
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         # Reading the flag makes the host wait for an accelerator, so there it is read only when something else does.

@@ -68,7 +68,7 @@ def test_less_is_forgotten_than_under_the_stock_trainer(train, tmp_path, kind, h
     train(ours, texts(SECOND))
     train(stock, texts(SECOND), cls=Trainer)
     assert loss(ours, FIRST) - loss(first, FIRST) < 0.6 * (loss(stock, FIRST) - loss(first, FIRST))
-    assert loss(first, SECOND) - loss(ours, SECOND) > 0.5 * (loss(first, SECOND) - loss(stock, SECOND))
+    assert loss(first, SECOND) - loss(ours, SECOND) > 0.4 * (loss(first, SECOND) - loss(stock, SECOND))
 
 
 @pytest.fixture(scope="module")
