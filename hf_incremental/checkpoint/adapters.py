@@ -10,7 +10,7 @@ from safetensors import safe_open
 from transformers.utils.hub import cached_file, resolve_revision
 
 from hf_incremental.architecture import unwrapped
-from hf_incremental.checkpoint.containment import check_folder
+from hf_incremental.checkpoint.containment import check_folder, check_model
 from hf_incremental.checkpoint.layout import ADAPTER_CONFIG, ADAPTER_WEIGHTS, MARK, holds_adapter, read_json, record_in
 from hf_incremental.checkpoint.locate import ORIGIN
 from hf_incremental.checkpoint.notes import note_on
@@ -91,8 +91,8 @@ def load_adapter(
 
 class _Adapter:
     def __init__(self, place: Place, revision: str | None, base: Place | None, token: str | None = None) -> None:
-        self._token, self._is_local = token, Path(place).exists()
-        if self._is_local:
+        self._token = token
+        if Path(place).exists():
             check_folder(Path(place))
             self.origin, self._place, self._commit = str(place), str(current_version(Path(place))), None
         else:
@@ -109,6 +109,7 @@ class _Adapter:
         self.record = record_in(settings.get("auto_mapping"))
         self.base = os.fspath(base) if base else self._named_base()
         self.base_revision = None if base else settings.get("revision")
+        check_model(self.base, self.base_revision)
 
     def _named_base(self) -> str:
         base = self._settings.get("base_model_name_or_path")

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any
 
@@ -30,14 +31,10 @@ def check_model(place: str, revision: str | None = None) -> None:
             check_folder(Path(place))
         place = str(current_version(Path(place)))
     for name in (CONFIG, _INDEX, _TOKENIZER):
-        if path := cached_file(
-            place,
-            name,
-            revision=revision,
-            _raise_exceptions_for_missing_entries=False,
-            _raise_exceptions_for_connection_errors=False,
-        ):
-            _check_names(Path(path), f"{place}/{name}")
+        # A file that cannot be fetched cannot be loaded either, and the loader says why.
+        with suppress(OSError):
+            if path := cached_file(place, name, revision=revision):
+                _check_names(Path(path), f"{place}/{name}")
 
 
 def check_folder(folder: Path) -> None:

@@ -77,6 +77,14 @@ def test_each_revision_of_an_adapter_finds_its_state(hub, base, push, tmp_path):
     assert [len(find_state(load_adapter("ann/intents", revision)).tasks) for revision in (None, "task-1")] == [2, 1]
 
 
+def test_an_adapters_base_fetches_no_code(hub, base, tmp_path):
+    save_checkpoint(wrapped(base), tiny.tokenizer(), tmp_path / "adapter")
+    config = json.loads(hub.repos[base].files()["config.json"]) | {"attn_implementation": "stranger/kernel"}
+    hub.repos[base].commit({"config.json": json.dumps(config).encode()})
+    with pytest.raises(CheckpointError, match="would fetch and run"):
+        load_adapter(tmp_path / "adapter")
+
+
 def test_a_local_base_is_neither_uploaded_nor_read(hub, base, encoder, push, tmp_path):
     save_checkpoint(wrapped(encoder), tiny.tokenizer(), tmp_path / "adapter")
     assert "is not on the Hub" in push(model=tmp_path / "adapter").err

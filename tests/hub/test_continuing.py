@@ -36,6 +36,17 @@ def test_the_command_continues_and_pushes(hub, pushed, command, write, tmp_path,
     assert read_manifest("ann/intents")["labels"] == FIRST + SECOND
 
 
+def test_learn_pushes(hub, pushed, command, write, tmp_path):
+    hub.log_in("bob")
+    flags = ["--model", "ann/intents", "--train", write("second.csv", tiny.rows(SECOND, 8)), "--push-to-hub"]
+    refused = command("learn", *flags, "--output", tmp_path / "refused", "--hub-model-id", "ann/intents")
+    assert "may not write" in refused.err and not (tmp_path / "refused").exists()
+    assert command("learn", *flags, "--output", tmp_path / "second", "--hub-model-id", "bob/intents").status == 0
+    assert read_manifest("bob/intents@task-2") == read_manifest(str(tmp_path / "second"))
+    assert command("learn", *flags, "--output", tmp_path / "unnamed").status == 0
+    assert sorted(hub.repos) == ["ann/intents", "bob/intents", "bob/unnamed"]
+
+
 def test_each_task_is_one_commit_with_a_tag(hub, pushed, learn):
     trainer = learn("ann/intents")
     commit = trainer.push_to_hub()
