@@ -66,10 +66,6 @@ class Publishing:
         if self.args.should_save:
             self._repository(token, None, private)
 
-    def train(self, *args: Any, **kwargs: Any) -> Any:
-        self._check_push()
-        return super().train(*args, **kwargs)  # type: ignore[misc]
-
     def push_to_hub(
         self,
         commit_message: str | None = None,
@@ -124,15 +120,21 @@ class Publishing:
             self._deferred_saves.add(Path(self.args.output_dir))
 
     def _check_push(self) -> None:
-        """What would refuse the push is found before the first step."""
+        """What would refuse the push is found before any work."""
         if not (self.args.push_to_hub and self.args.should_save):
             return
         for adapter in getattr(self.model, "peft_config", {}).values():
             check_base(adapter.base_model_name_or_path)
-        config = self._task.setting.config
-        repository = self._repository(private_rows=config.hub_rows == "private" and config.replay != "none")
+        repository = self._repository(private_rows=self.incremental.hub_rows == "private" and self._will_store_rows())
         with explained(f"Cannot push to {repository.id}"):
             repository.check_parent(repository.head(), *lineage_of(self.model))
+
+    def _will_store_rows(self) -> bool:
+        config, state = self.incremental, attached(self.model)
+        if self.model.config.model_type == "ssfn" or config.replay == "none":
+            return False
+        asked = config.replay != "auto" or config.replay_per_label or config.replay_rows
+        return bool(asked or not state or state.settings["replay"] != "none")
 
     def _push(
         self,

@@ -7,7 +7,7 @@ from transformers import AutoModelForCausalLM
 
 from hf_incremental import CheckpointError
 from hf_incremental.checkpoint.adapters import is_adapter, load_adapter
-from hf_incremental.checkpoint.locate import attach, find_state
+from hf_incremental.checkpoint.locate import attach, find_state, read_manifest
 from hf_incremental.checkpoint.save import save_checkpoint
 from tests import tiny
 from tests.checkpoint.test_adapters import lora, taught, wrapped
@@ -41,6 +41,19 @@ def test_a_lora_classifier_continues_as_it_would_locally(hub, base, make_trainer
     assert torch.equal(there, stock) and torch.equal(here, there) == (rows == "private")
     trainer.push_to_hub()
     assert find_state(load_adapter("bob/intents", "task-2")).labels == FIRST + SECOND
+
+
+def test_the_command_hands_an_adapter_on(hub, base, command, write, tmp_path):
+    def learn(model, topics, output, *flags):
+        rows = write("rows.csv", tiny.rows(topics, 8))
+        assert command("learn", "--model", model, "--train", rows, "--output", tmp_path / output, *flags).status == 0
+
+    learn(base, FIRST, "intents", "--lora-rank", 2, "--push-to-hub")
+    learn(tmp_path / "intents", SECOND, "here")
+    hub.log_in("bob")
+    learn("ann/intents@task-1", SECOND, "there")
+    here, there = (read_manifest(str(tmp_path / name)) for name in ("here", "there"))
+    assert (here["weights_checksum"], here["labels"]) == (there["weights_checksum"], FIRST + SECOND)
 
 
 def test_a_lora_language_model_continues_as_it_would_locally(hub, make_trainer, tmp_path):

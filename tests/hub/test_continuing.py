@@ -19,10 +19,10 @@ def test_a_fine_tuned_model_continues_as_it_would_locally(hub, pushed, learn, fo
 
 
 def test_an_ssfn_model_continues_as_it_would_locally(hub, make_trainer, learn, encoder, tmp_path):
-    trainer = make_trainer(attach_ssfn_head(AutoModel.from_pretrained(encoder), width=16), tiny.rows(FIRST))
+    public = {"push_to_hub": True, "hub_model_id": "intents", "hub_private_repo": False}
+    trainer = make_trainer(attach_ssfn_head(AutoModel.from_pretrained(encoder), width=16), tiny.rows(FIRST), **public)
     trainer.train()
-    trainer.args.hub_model_id = "intents"
-    trainer.push_to_hub(private=False)
+    trainer.save_model()
     hub.log_in(None)
     there, here = learn("ann/intents"), learn(tmp_path / "run")
     assert tiny.same_weights(tiny.weights(there.model), tiny.weights(here.model))

@@ -48,6 +48,13 @@ def test_a_public_repository_is_refused_before_the_first_step(hub, make_trainer,
     assert not hub.blobs
 
 
+def test_a_checkpoint_that_keeps_no_rows_goes_on_in_a_public_repository(hub, learn, folder):
+    repo = hub.create("ann/intents", private=False)
+    learn(folder, config={"replay": "none"}, push_to_hub=True).save_model()
+    learn("ann/intents", tiny.THIRD, push_to_hub=True).save_model()
+    assert set(repo.files("task-3")) == CHECKPOINT and not rows_were_sent(hub)
+
+
 def test_consent_is_not_inherited_but_its_refusal_is(hub, learn, folder, push, tmp_path):
     repo = hub.create("ann/intents", private=False)
     learn(folder, config={"hub_rows": "none"}).save_model()
