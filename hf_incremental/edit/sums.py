@@ -75,7 +75,9 @@ def merge_models(model: Any, others: Any, base: Any = None) -> None:
                 "rename afterwards."
             )
         changed.update(changes)
-        tasks += own.tasks[len(shared) :]
+        # A branch measured its own model, and numbered the tasks its own way.
+        measured = () if own is state else ("retention", "forgetting")
+        tasks += [{key: task[key] for key in task if key not in measured} for task in own.tasks[len(shared) :]]
     learner, common = open_learner(model, state), open_learner(base, start) if start else None
     for other, own in zip(others, theirs, strict=True):
         learner.merge(open_learner(other, own), common)

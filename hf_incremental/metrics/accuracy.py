@@ -20,7 +20,7 @@ class OldAndNewAccuracy(evaluate.Metric):
         )
 
     def _compute(
-        self, predictions: Sequence[str], references: Sequence[str], old_labels: Collection[str] | None = None
+        self, predictions: Sequence[str], references: Sequence[str], old_labels: Collection[str] | None = None, **_: Any
     ) -> dict[str, Any]:
         old = set(old_labels or ())
         hits: dict[str, list[bool]] = {"": [], "old_": [], "new_": []}
