@@ -8,7 +8,7 @@ from hf_incremental.checkpoint.manifest import checksum
 CARD = "README.md"
 _START = "<!-- hf_incremental: each push writes this part anew, and moves lines that you changed below it. -->"
 # The end lists a digest of each generated line, which tells them from edited ones.
-_END = re.compile(r"^<!-- hf_incremental: end((?: [0-9a-f]{4})*) -->$", re.MULTILINE)
+_END = re.compile(r"^<!-- hf_incremental: end((?: [0-9a-f]{6})*) -->$", re.MULTILINE)
 
 
 def local_card(folder: Path) -> str:
@@ -41,4 +41,4 @@ def _own_text(text: str) -> tuple[str, str]:
 
 
 def _digest(line: str) -> str:
-    return checksum(line.strip().encode())[:4]
+    return checksum(line.strip().encode())[:6]
