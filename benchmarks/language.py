@@ -32,12 +32,13 @@ def spread(rows: Dataset) -> Dataset:
     return rows.select(np.linspace(0, len(rows) - 1, HELD_OUT_BLOCKS, dtype=int))
 
 
-def read(data: Path, validation: bool) -> tuple[Dataset, Dataset, list[Dataset]]:
-    """The old sample, the new rows, and held-out rows of the new and the old text."""
+def read(data: Path, splits: list[str]) -> tuple[Dataset, Dataset, list[Dataset]]:
+    """The old sample, the new rows, and held-out rows of the new and the old text for each split."""
     names = ("shakespeare", "wikitext2_valid", "wikitext2_test")
     plays, valid, test = ((data / "text" / f"{name}.txt").read_text(encoding="utf-8") for name in names)
     tenth, half = len(plays) // 10, len(valid) // 2
-    held_out = (plays[8 * tenth : 9 * tenth], valid[half:]) if validation else (plays[9 * tenth :], test)
+    texts = {"validation": (plays[8 * tenth : 9 * tenth], valid[half:]), "test": (plays[9 * tenth :], test)}
+    held_out = [text for split in splits for text in texts[split]]
     return blocks(valid[:half]), blocks(plays[: 8 * tenth]), [spread(blocks(text)) for text in held_out]
 
 
@@ -53,9 +54,9 @@ def main() -> None:
     parser.add_argument("data", type=Path, help="A folder that holds text/.")
     parser.add_argument("runs", nargs="+", help="METHOD[:RATE[:SETTINGS as JSON]], of stock, prepared and no-old-data.")
     parser.add_argument("--steps", type=int, default=60)
-    parser.add_argument("--validation", action="store_true", help="Score other text than the test rows.")
+    parser.add_argument("--splits", nargs="+", choices=["validation", "test"], default=["test"])
     arguments = parser.parse_args()
-    old, new, held_out = read(arguments.data, arguments.validation)
+    old, new, held_out = read(arguments.data, arguments.splits)
     start = losses(AutoModelForCausalLM.from_pretrained(MODEL), held_out)
     print(f"Before: {start[0]:.3f} on Shakespeare, {start[1]:.3f} on WikiText", flush=True)
     with tempfile.TemporaryDirectory() as scratch:
@@ -82,7 +83,11 @@ def main() -> None:
             with quickest_attention(model, args.bf16, BLOCK):
                 trainer.train()
             seconds, change = time.process_time() - began, losses(model, held_out) - start
-            print(f"{run}: gain {-change[0]:.3f}, rise {change[1]:.3f}, {seconds:.0f} CPU seconds", flush=True)
+            for split, (new_change, old_change) in zip(arguments.splits, change.reshape(-1, 2), strict=True):
+                print(
+                    f"{run}, {split}: gain {-new_change:.3f}, rise {old_change:.3f}, {seconds:.0f} CPU seconds",
+                    flush=True,
+                )
 
 
 if __name__ == "__main__":
