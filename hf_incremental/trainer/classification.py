@@ -24,7 +24,7 @@ from hf_incremental.replay.candidates import Reading, errors_of
 from hf_incremental.rows import Batch
 from hf_incremental.tasks import Labelled
 from hf_incremental.trainer.head_task import HeadTask
-from hf_incremental.trainer.stateless import with_stand_ins
+from hf_incremental.trainer.stateless import RECALLED, teach_veto, veto_for, with_counter_examples, with_stand_ins
 from hf_incremental.trainer.tuning import calibrate_batch_norms, without_dropout
 
 # A head that already fits the rows would leave the encoder no gradient to learn from.
@@ -50,8 +50,13 @@ class ClassificationTask(HeadTask):
         if len(unseen) and len(self.new):
             statistics = with_stand_ins(statistics, self.model, self.new, unseen, self.setting)
         self._statistics = statistics
+        recalled = torch.cat([stored.get(RECALLED, unseen[:0]), unseen])
+        self._recalled = recalled[~torch.isin(recalled, self._ids)]
         if self.setting.preparing:
             return
+        self._is_added = ~torch.isin(self._ids[: len(self.new)], self.old)
+        vetoes = config.realign_head and bool(self._is_added.any())
+        self._veto = veto_for(self.model, self.new, self._recalled, self.setting) if vetoes else None
         self._grow_head()
         if config.realign_head and not self.has_old:
             calibrate_batch_norms(self.model, self.new.rows)
@@ -104,13 +109,23 @@ class ClassificationTask(HeadTask):
         reading = self._read("Consolidating")
         after, statistics = reading.features, self._statistics
         if self.setting.preparing:
-            return self._with_task(statistics, after).tensors(), reading
+            return self._stored(self._with_task(statistics, after)), reading
         statistics = self._with_task(statistics.carried(self._before, after) if self.has_old else statistics, after)
         if self.setting.config.realign_head:
             self._realign(statistics)
         else:
             set_head(self.model, self.given.names, *silenced(*head_values(self.model), statistics.counts > 0))
+        if self._veto:
+            added = self._is_added.nonzero()[:, 0]
+            found = teach_veto(self._veto, self.model, self.new.only(added.tolist()), self._ids[added], self.setting)
+            if found is not None:
+                after = self._read("Consolidating").features
+                statistics = self._with_task(self._statistics.carried(self._before, after), after)
+                statistics = with_counter_examples(statistics, found, head_values(self.model), self._recalled)
         # The errors are those of the head as it now is.
         head, parts = head_values(self.model), zip(after.split(CHUNK_ROWS), self._ids.split(CHUNK_ROWS), strict=True)
         losses = torch.cat([self.kind.losses(functional.linear(part, *head), ids) for part, ids in parts])
-        return statistics.tensors(), Reading(after, errors_of(losses, one_label=True))
+        return self._stored(statistics), Reading(after, errors_of(losses, one_label=True))
+
+    def _stored(self, statistics: LabelStatistics) -> dict[str, Tensor]:
+        return statistics.tensors() | ({RECALLED: self._recalled} if len(self._recalled) else {})
