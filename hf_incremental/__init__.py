@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     )
     from hf_incremental.protect.fisher import compute_fisher  # noqa: F401
     from hf_incremental.protect.shutoff import FisherShutoffCallback  # noqa: F401
+    from hf_incremental.protect.step_size import StepSizeCallback  # noqa: F401
     from hf_incremental.replay.border_control import BorderControl  # noqa: F401
     from hf_incremental.replay.buffer import ReplayBuffer  # noqa: F401
     from hf_incremental.replay.fdr import FractionalDataRetention  # noqa: F401
@@ -45,6 +46,7 @@ _MODULES = {
     "IncrementalTrainerMixin": "trainer.trainer",
     "ReplayBuffer": "replay.buffer",
     "SSFNClassifier": "ssfn.classifier",
+    "StepSizeCallback": "protect.step_size",
     "add_labels": "heads.linear",
     "attach_ssfn_head": "ssfn.model",
     "compute_fisher": "protect.fisher",
