@@ -8,6 +8,7 @@ from wrapt import register_post_import_hook
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
+    from hf_incremental.checkpoint.adapters import load_adapter  # noqa: F401
     from hf_incremental.config import IncrementalConfig  # noqa: F401
     from hf_incremental.edit.labels import rename_label, retire_label  # noqa: F401
     from hf_incremental.edit.sums import forget_rows, merge_models  # noqa: F401
@@ -51,6 +52,7 @@ _MODULES = {
     "attach_ssfn_head": "ssfn.model",
     "compute_fisher": "protect.fisher",
     "forget_rows": "edit.sums",
+    "load_adapter": "checkpoint.adapters",
     "merge_models": "edit.sums",
     "rename_label": "edit.labels",
     "retire_label": "edit.labels",

@@ -159,6 +159,11 @@ class IncrementalConfig:
         idle |= set() if language else {"generated_rows"}
         return [name for name in changed if name in idle]
 
+    def stores_rows(self, earlier: dict[str, Any] | None) -> bool:
+        """After a task with the `earlier` settings. Whoever kept rows out of a checkpoint need not say so again."""
+        asked = self.replay != "auto" or self.replay_per_label or self.replay_rows
+        return self.replay != "none" and bool(asked or not earlier or earlier["replay"] != "none")
+
     def protection(self, language: bool) -> str | None:
         """What holds the weights in place in this task: "shutoff", "ewc" or nothing."""
         if self.protect == "auto":

@@ -1,7 +1,10 @@
 import os
+import tempfile
 
 # Before anything imports the Hub client: no test may reach a network.
 os.environ["HF_HUB_OFFLINE"] = "1"
+# Saving an adapter leaves a note there.
+os.environ["HF_ASSETS_CACHE"] = (_ASSETS := tempfile.TemporaryDirectory()).name
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 import pytest

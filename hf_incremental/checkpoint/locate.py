@@ -132,6 +132,8 @@ def _open(name: str, mark: str | None, token: str | None, advice: str) -> tuple[
         folder = _state_folder(Path(name))
         check_folder(Path(name).parent if folder == Path(name) else Path(name))
         place, file_of = str(folder), folder.joinpath
+    elif Path(name).is_absolute() or name.startswith("."):
+        raise CheckpointError(f"No folder {name} exists. {advice}")
     else:
         repository, _, revision = name.partition("@")
         if not revision and (snapshot := _cached_snapshot(repository, CONFIG, mark)):

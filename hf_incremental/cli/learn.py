@@ -34,6 +34,7 @@ class CommandTrainer(IncrementalTrainer):
     """Shows progress alone, and asks the destination before any work whether it may take the result."""
 
     def __init__(self, destination: Destination, **options: Any) -> None:
+        destination.check_model(options["model"])
         with blamed_on_flags():
             super().__init__(**options)
         self._destination = destination

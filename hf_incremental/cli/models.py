@@ -9,6 +9,7 @@ from transformers import AutoConfig, AutoModel
 from transformers.models.auto import modeling_auto
 
 from hf_incremental.checkpoint.adapters import adapter_config_of, is_adapter, load_adapter
+from hf_incremental.checkpoint.containment import check_model
 from hf_incremental.checkpoint.layout import CONFIG, MARK
 from hf_incremental.checkpoint.publish import current_version
 from hf_incremental.errors import CheckpointError, IncrementalError
@@ -49,6 +50,7 @@ class ModelSource:
             (str(current_version(path)), None) if path.exists() else (repository, revision or None)
         )
         self._origin = name if path.exists() else repository
+        check_model(self._origin, self._revision)
         self.is_adapter = is_adapter(self._origin, self._revision)
         if path.exists() and not self.is_adapter and not (path / CONFIG).is_file():
             raise CheckpointError(f"{name} is not a model's folder: it has no {CONFIG}.")

@@ -62,8 +62,7 @@ class FinetuneTask(ABC):
             ("replay_per_label", DEFAULT_REPLAY_PER_LABEL) if kind.has_labels else ("replay_rows", DEFAULT_REPLAY_ROWS)
         )
         self._given_budget = getattr(config, budget_name)
-        if state and state.settings["replay"] == "none" and config.replay == "auto" and not self._given_budget:
-            # Whoever kept rows out of the checkpoint should not have to say so every month.
+        if not config.stores_rows(state.settings if state else None):
             config = replace(config, replay="none")
         budget = self._given_budget or (state and state.settings[budget_name]) or default
         self._settings = asdict(config) | {budget_name: budget}

@@ -130,11 +130,10 @@ class Publishing:
             repository.check_parent(repository.head(), *lineage_of(self.model))
 
     def _will_store_rows(self) -> bool:
-        config, state = self.incremental, attached(self.model)
-        if self.model.config.model_type == "ssfn" or config.replay == "none":
-            return False
-        asked = config.replay != "auto" or config.replay_per_label or config.replay_rows
-        return bool(asked or not state or state.settings["replay"] != "none")
+        state = attached(self.model)
+        return self.model.config.model_type != "ssfn" and self.incremental.stores_rows(
+            state.settings if state else None
+        )
 
     def _push(
         self,

@@ -130,7 +130,7 @@ class IncrementalTrainerMixin(Publishing, Loading):
                 return self._without_steps(self._finish(), start)
             with quickest_attention(self.model, self.args.bf16, task.rows.lengths.max()):
                 with self._fresh_optimizer(), Loop(self, task, self._steering).installed():
-                    output = super().train(resume_from_checkpoint, trial, *args, **kwargs)
+                    output = super().train(resume_from_checkpoint, trial, *args, **kwargs)  # type: ignore[misc]
                 output.metrics.update(self._finish())
         self.log(dict(output.metrics))
         while self._deferred_saves:

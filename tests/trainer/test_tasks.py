@@ -1,9 +1,11 @@
 import copy
 
+import peft
 import pytest
 import torch
 from datasets import ClassLabel, Dataset, concatenate_datasets
-from transformers import Trainer, pipeline
+from safetensors.torch import load_file
+from transformers import EarlyStoppingCallback, Trainer, pipeline
 
 from hf_incremental import IncrementalTrainer, add_labels
 from hf_incremental.checkpoint.locate import attached
@@ -283,3 +285,31 @@ def test_one_label_without_counter_examples_leaves_the_encoder_alone(make_traine
     make_trainer(model, tiny.rows(THIRD), {"replay": "none"}).train()
     assert tiny.same_weights(tiny.weights(model.bert), tiny.weights(tiny.load(first_task).bert))
     assert tiny.accuracy(model, FIRST + THIRD) > 0.9
+
+
+def with_lora(folder):
+    torch.manual_seed(0)
+    return peft.get_peft_model(tiny.load(folder), peft.LoraConfig(task_type="SEQ_CLS"))
+
+
+def test_an_adapter_resumes_with_its_grown_head(make_trainer, first_task, tmp_path):
+    whole, resumed = with_lora(first_task), with_lora(first_task)
+    make_trainer(whole, tiny.rows(SECOND), {"protect": "ewc"}, save_strategy="steps", save_steps=8).train()
+    make_trainer(resumed, tiny.rows(SECOND), {"protect": "ewc"}).train(str(tmp_path / "run" / "checkpoint-8"))
+    assert tiny.same_weights(tiny.weights(whole), tiny.weights(resumed))
+
+
+def test_early_stopping_consolidates_the_best_adapter(make_trainer, first_task, tmp_path):
+    scores, model = iter([0.0, 1.0, 0.5]), with_lora(first_task)
+    extra = {"eval_dataset": tiny.rows(SECOND, seed=1), "compute_metrics": lambda _: {"score": next(scores)}}
+    args = {"eval_strategy": "epoch", "save_strategy": "epoch", "metric_for_best_model": "score"}
+    extra["callbacks"] = [EarlyStoppingCallback()]
+    trainer = make_trainer(
+        model, tiny.rows(SECOND), None, trainer_kwargs=extra, num_train_epochs=9, load_best_model_at_end=True, **args
+    )
+    assert trainer.train().global_step == 18
+    best = load_file(tmp_path / "run" / "checkpoint-12" / "adapter_model.safetensors")
+    kept = peft.get_peft_model_state_dict(model)
+    assert all(torch.equal(kept[name], best[name]) for name in best if "lora_" in name)
+    assert any("lora_" in name for name in attached(model).importance)
+    assert tiny.accuracy(model, FIRST + SECOND) > 0.9
