@@ -34,6 +34,8 @@ def another_kind(data: Path, folder: Path) -> str:
     files = sorted((data / "sentiment").glob("*_labelled.txt"))
     lines = [line.rsplit("\t", 1) for file in files for line in file.read_text(encoding="utf-8").split("\n") if line]
     reviews = pd.DataFrame(lines, columns=["text", "label"]).replace({"label": {"0": "NEGATIVE", "1": "POSITIVE"}})
+    # Every third review served to choose the method's constants.
+    reviews = reviews[reviews.index % 3 > 0]
     train, test = (rows.sample(QUERY_ROWS, random_state=0).assign(label="QUERY") for rows in read(data, "banking77"))
     return teach(SENTIMENT_MODEL, train, pd.concat([reviews.sample(600, random_state=0), test]), folder)
 

@@ -1,7 +1,7 @@
 """Keep new labels from taking texts that lack their words, in a classifier whose old rows are gone.
 
-Each token's embedding gets a *mark*: its word score, along one learned direction. The top of the model learns to read
-the marks, and to withhold the new labels from counter-examples. The architecture stays as it is.
+Each token's embedding gets a *mark*: a step along one learned direction, by its word score. The top of the model learns
+to read the marks, and to withhold the new labels from counter-examples. The architecture stays as it is.
 """
 
 import random
@@ -20,7 +20,7 @@ from hf_incremental.rows import Batch, evaluating
 from hf_incremental.rows.padding import Padding
 
 FOLDS = 5
-STEPS = 100
+STEPS = 60
 HALF_BATCH = 8
 MAX_TOKENS = 32
 WARMUP_STEPS = 4
@@ -29,9 +29,8 @@ LEARNING_RATES = {"top": 1e-4, "head": 1e-3, "direction": 4e-3}
 KEEPING_WEIGHT = 0.5
 # Of the new rows, scored as if they had not been seen.
 ACCEPTED_SHARE = 0.95
-CALIBRATION_ROWS = 400
+CALIBRATION_ROWS = 200
 PROBES, PROBE_TOKENS = 128, 4
-MARK_RANGE = (-2, 4)
 
 
 class Veto:
@@ -88,8 +87,8 @@ class Veto:
         old, vectors = old_shares(self._shares, self._leanings), self._vectors()
         parts = ([text for at, text in enumerate(texts) if at % FOLDS != fold] for fold in range(FOLDS + 1))
         scores = torch.stack([word_scores(part, old, vectors) for part in parts])
-        # Centred on old text, which they should disturb least.
-        marks = (scores - (scores @ old)[:, None]).clamp(*MARK_RANGE)
+        # Only telling words are marked much. Marks on ordinary ones would disturb the old labels' texts.
+        marks = scores.clamp(min=0).square() / 2
         marks[:, self._special] = 0
         return list(marks.to(self._model.device))
 
