@@ -71,7 +71,7 @@ class Veto:
         directions = []
         for lead in (logits - logits.mean(1, keepdim=True)).sum(0)[labels]:
             gradient = torch.autograd.grad(lead, seen[0], retain_graph=True)[0][:, len(self._start) :][:, :PROBE_TOKENS]
-            directions.append(functional.normalize(gradient, dim=(1, 2)).mean((0, 1)).cpu())
+            directions.append(functional.normalize(gradient.flatten(1)).view_as(gradient).mean((0, 1)).cpu())
         leanings = torch.stack(directions) @ self._vectors().T
         spread, mean = torch.std_mean(leanings[:, self._shares > 0], 1, keepdim=True)
         return (leanings - mean) / spread.clamp(min=1e-12)
