@@ -29,6 +29,7 @@ from hf_incremental.trainer.tuning import calibrate_batch_norms, without_dropout
 
 # A head that already fits the rows would leave the encoder no gradient to learn from.
 TRAINING_TEMPERATURE = 2.0
+REPLAYED_REPEATS = 5
 
 
 class ClassificationTask(HeadTask):
@@ -116,8 +117,10 @@ class ClassificationTask(HeadTask):
         else:
             set_head(self.model, self.given.names, *silenced(*head_values(self.model), statistics.counts > 0))
         if self._veto:
-            added = self._is_added.nonzero()[:, 0]
-            found = teach_veto(self._veto, self.model, self.new.only(added.tolist()), self._ids[added], self.setting)
+            # Refitting the head has undone earlier vetoes, so the replayed labels get this one too.
+            replayed = torch.arange(len(self.new), len(self.rows)).repeat(REPLAYED_REPEATS)
+            added = torch.cat([self._is_added.nonzero()[:, 0], replayed])
+            found = teach_veto(self._veto, self.model, self.rows.only(added.tolist()), self._ids[added], self.setting)
             if found is not None:
                 after = self._read("Consolidating").features
                 statistics = self._with_task(self._statistics.carried(self._before, after), after)
