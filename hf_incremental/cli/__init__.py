@@ -1,9 +1,10 @@
 """The `hf-incremental` command. Heavy libraries are imported only once the arguments are known to be sound."""
 
+import io
 import os
 import sys
 from collections.abc import Sequence
-from contextlib import redirect_stdout
+from contextlib import redirect_stderr, redirect_stdout
 from importlib import import_module
 
 from hf_incremental.cli.arguments import parse, with_flags
@@ -11,15 +12,20 @@ from hf_incremental.errors import IncrementalError
 
 MISTAKE = 2
 INTERRUPTED = 130
+_SHARED = ("learn", "prepare")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a subcommand, and return the exit status."""
     arguments = parse(argv)
-    results = sys.stdout
+    results, is_main = sys.stdout, os.environ.get("RANK", "0") == "0"
+    if not is_main and arguments.command not in _SHARED:
+        return 0
+    # Of the processes that a launcher starts, the others show only their errors.
+    progress = sys.stderr if is_main else io.StringIO()
     try:
         # Libraries print their progress to stdout, which is for results alone.
-        with redirect_stdout(sys.stderr):
+        with redirect_stdout(progress), redirect_stderr(progress):
             status = import_module(f"{__name__}.{arguments.command}").run(arguments, results)
         results.flush()
     except IncrementalError as error:

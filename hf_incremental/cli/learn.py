@@ -1,9 +1,11 @@
 """`hf-incremental learn`."""
 
 import argparse
+import atexit
 import tempfile
 from typing import Any, TextIO
 
+from accelerate import PartialState
 from transformers import PrinterCallback, ProgressCallback, set_seed
 
 from hf_incremental.checkpoint.locate import attached, learned_labels
@@ -38,12 +40,14 @@ class CommandTrainer(IncrementalTrainer):
         with blamed_on_flags():
             super().__init__(**options)
         self._destination = destination
+        if self.args.world_size > 1:
+            atexit.register(PartialState().destroy_process_group)
         self.remove_callback(PrinterCallback)
         if self.pop_callback(ProgressCallback):
             self.add_callback(_Bar)
 
     def _watch(self, state: State | None, new: Labelled, *others: Any) -> None:
-        if self._destination.replaces:
+        if self._destination.replaces and self.args.should_save:
             self._destination.check_replacement(state, RowSet(new.rows, new.targets).digest)
         super()._watch(state, new, *others)
 

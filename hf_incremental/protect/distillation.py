@@ -29,7 +29,8 @@ class FeatureDistillation:
         self._metric = (metric / (metric * (total @ metric)).sum().sqrt()).to(device)
 
     def __call__(self, positions: list[int], features: Tensor) -> Tensor:
-        return ((features - self._previous[positions].to(features)) @ self._metric).square().sum(1).mean()
+        previous = self._previous[positions].to(features, non_blocking=True)
+        return ((features - previous) @ self._metric).square().sum(1).mean()
 
 
 class LogitDistillation:
@@ -45,4 +46,4 @@ class LogitDistillation:
         return TEMPERATURE**2 * functional.kl_div(student, teacher, reduction="batchmean", log_target=True)
 
     def _softened(self, head: nn.Linear, features: Tensor) -> Tensor:
-        return (head(features.to(head.weight))[:, self._old].float() / TEMPERATURE).log_softmax(1)
+        return (head(features.to(head.weight, non_blocking=True))[:, self._old].float() / TEMPERATURE).log_softmax(1)

@@ -1,14 +1,18 @@
 """Elastic Weight Consolidation."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from hf_incremental.protect.importance import fitted_to
+from hf_incremental.sharding import local, part_for
 
 # λ times the mean importance, before any adaptation. Importance itself varies by orders of magnitude between models.
 START = 0.1
+# About so many weights share a fused update on an accelerator.
+_GROUP = 2**26
 
 
 class ElasticPenalty:
@@ -16,17 +20,42 @@ class ElasticPenalty:
 
     def __init__(self, model: nn.Module, importance: Mapping[str, Tensor], strength: float | None = None) -> None:
         self._model = model
-        self._fisher = {name: values.to(weights.device) for name, weights, values in fitted_to(model, importance)}
-        self._anchors = {name: model.get_parameter(name).detach().clone() for name in self._fisher}
-        total = sum(float(values.sum()) for values in self._fisher.values())
-        weights = sum(values.numel() for values in self._fisher.values())
+        self._terms = {
+            name: (weights.detach().to("cpu", copy=True), values)
+            for name, weights, values in fitted_to(model, importance)
+        }
+        self._groups: list[list[Any]] = []
+        total = sum(float(values.sum()) for _, values in self._terms.values())
+        weights = sum(values.numel() for _, values in self._terms.values())
         self.strength = START * weights / (total or 1.0) if strength is None else strength
         """λ."""
 
-    @torch.no_grad()
-    def add_gradient(self, scale: Tensor | float = 1.0) -> None:
-        """Add ∂R/∂w to the gradients, which spares autograd three copies of the model. `scale` is the loss scale."""
-        for name, fisher in self._fisher.items():
+    def place(self) -> None:
+        """Put the anchors and the importance with their parameters, as those now are."""
+        self._groups, size = [[]], 0
+        for name, values in self._terms.items():
             parameter = self._model.get_parameter(name)
-            pull = (parameter - self._anchors[name]).mul_(fisher).mul_(self.strength * scale)
-            parameter.grad = pull if parameter.grad is None else parameter.grad.add_(pull)
+            anchor, fisher = (part_for(parameter, one) for one in values)
+            # float16 would round most importance to zero.
+            fisher = fisher if parameter.dtype == torch.float16 else fisher.to(parameter.dtype)
+            self._terms[name] = anchor.to(parameter.dtype), fisher
+            if size > (0 if anchor.is_cpu else _GROUP):
+                self._groups.append([])
+                size = 0
+            self._groups[-1].append((parameter, local(parameter), *self._terms[name]))
+            size += anchor.numel()
+
+    @torch.no_grad()
+    def add_gradient(self, scale: Tensor | None = None) -> None:
+        """Add ∂R/∂w to the gradients, which spares autograd three copies of the model. `scale` is the loss scale."""
+        if not self._groups:
+            self.place()
+        for group in filter(None, self._groups):
+            parameters, weights, anchors, fisher = zip(*group, strict=True)
+            for parameter in parameters:
+                if parameter.grad is None:
+                    parameter.grad = torch.zeros_like(parameter)
+            moves = torch._foreach_sub(weights, anchors)
+            if scale is not None:
+                torch._foreach_mul_(moves, scale)
+            torch._foreach_addcmul_([local(parameter.grad) for parameter in parameters], moves, fisher, self.strength)

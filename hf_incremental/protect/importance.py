@@ -63,6 +63,7 @@ class Ranking:
     def __init__(self, importance: Mapping[str, Tensor]) -> None:
         # For each tensor, codes that rise with the importance, and the rank of each code.
         self._coded = {name: _coded(importance, name) for name in importance}
+        self.codes = {name: codes for name, (codes, _) in self._coded.items()}
         self._counts = {
             name: codes.flatten().bincount(minlength=len(ranks)).cpu() for name, (codes, ranks) in self._coded.items()
         }
@@ -76,8 +77,15 @@ class Ranking:
 
         A share of 1 is the paper's rule. Weights that tie at the threshold stay free, so the share is an upper bound.
         """
+        return {name: self.codes[name] > limit for name, limit in self.limits(share).items()}
+
+    def limits(self, share: float) -> dict[str, int]:
+        """For each tensor, the highest code that `masks` leaves free."""
         threshold = int((self._above > share * self._above[0]).sum())
-        return {name: codes > int((ranks <= threshold).sum()) - 1 for name, (codes, ranks) in self._coded.items()}
+        return {name: int((ranks <= threshold).sum()) - 1 for name, (_, ranks) in self._coded.items()}
+
+    def count(self, name: str, limit: int) -> int:
+        return int(self._counts[name][limit + 1 :].sum())
 
 
 def _ranks(values: Tensor) -> Tensor:
@@ -94,7 +102,9 @@ def _coded(importance: Mapping[str, Tensor], name: str) -> tuple[Tensor, Tensor]
 def fitted_to(model: nn.Module, values: Mapping[str, Tensor]) -> Iterator[tuple[str, nn.Parameter, Tensor]]:
     """Each trainable parameter's name, itself, and its values, with zeros for outputs or tokens added since."""
     parameters = dict(model.named_parameters())
-    for name, own in values.items():
+    # In one order on every process. A file's tensors load in any.
+    for name in sorted(values):
+        own = values[name]
         parameter = parameters.get(name)
         if parameter is None or own.shape[1:] != parameter.shape[1:] or own.numel() > parameter.numel():
             raise IncrementalError(

@@ -1,36 +1,29 @@
 """Fisher shut-off, hard or regularised, as a callback for any `Trainer`."""
 
-from collections import Counter
-from collections.abc import Mapping
-from contextlib import ExitStack
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, distributed, nn
 from transformers import TrainerCallback
-from transformers.pytorch_utils import Conv1D
 
 from hf_incremental.config import DEFAULT_ALPHA, DEFAULT_SHARE, IncrementalConfig
+from hf_incremental.launches import refuse_other_launches
+from hf_incremental.protect.activations import WATCHED, Activations, readers_of
 from hf_incremental.protect.importance import Ranking, fitted_to
+from hf_incremental.protect.pull_back import HeldWeights
+from hf_incremental.sharding import local, part_for, reshard
 
-_CONVOLUTIONS = nn.Conv1d | nn.Conv2d | nn.Conv3d
 
-
-def adaptive_beta(alpha: float, activations: Tensor, shut_off: Tensor) -> Tensor:
+def adaptive_beta(alpha: float, activation: Tensor, patterns: Tensor) -> Tensor:
     """β = α/(mn)·ΣΦ (eq. 18), kept within [0, 1].
 
-    `activations` is each input's mean absolute value over the m patterns, and `shut_off` counts, for each input, the
-    shut-off weights that read it, n in all.
+    `activation` is ΣΦ/n: the absolute input of each of a layer's n shut-off weights, summed over its m `patterns`.
     """
-    return (alpha * (activations * shut_off).sum() / shut_off.sum()).clamp(0, 1)
-
-
-def _readers(layer: Any, mask: Tensor) -> Tensor:
-    """How many shut-off weights read each of a layer's inputs. Those of a convolution are its channels."""
-    if isinstance(layer, _CONVOLUTIONS):
-        return mask.flatten(2).unflatten(0, (layer.groups, -1)).sum((1, 3)).flatten()
-    return mask.sum(1 if isinstance(layer, Conv1D) else 0)
+    return (alpha * activation / patterns).clamp(0, 1)
 
 
 class FisherShutoffCallback(TrainerCallback):
@@ -51,77 +44,96 @@ class FisherShutoffCallback(TrainerCallback):
         self.hard = IncrementalConfig(shutoff_share=share, shutoff_mode=mode, alpha=alpha).hard_shutoff
         self.alpha = alpha
         self._model, self._ranking = model, Ranking(importance)
-        self.masks: dict[str, Tensor] = {}
-        """True where a weight is shut off."""
-        self.betas: dict[str, Tensor] = {}
-        """Each layer's β in the latest step."""
-        self._hooks = ExitStack()
-        self._parameters: dict[str, nn.Parameter] = {}
-        self._readers: dict[str, Tensor] = {}
-        self._activations: dict[str, tuple[Tensor, Tensor]] = {}
-        self._tokens: Tensor | None = None
         self._anchors = {
-            name: weights.detach().clone()
-            for name, weights in model.named_parameters()
-            if weights.requires_grad and name in importance
+            name: weights.detach().to("cpu", copy=True) for name, weights, _ in fitted_to(model, self._ranking.codes)
         }
+        self._shapes = {name: anchor.shape for name, anchor in self._anchors.items()}
+        self._hooks = ExitStack()
+        self._held: list[tuple[HeldWeights, list[nn.Parameter], Tensor]] = []
+        self._activations: Activations | None = None
+        self._layers: list[str] = []
+        self._betas, self._scale = torch.zeros(0), torch.ones(())
+        self._args: Any = None
+        self._is_driven = False
         self.set_share(share)
 
     def set_share(self, share: float) -> None:
         """Shut off another share of the weights, also during training."""
-        self.share = share
-        found = fitted_to(self._model, self._ranking.masks(share))
-        self.masks = {name: mask for name, _, mask in found if mask.any()}
-        if self._parameters:
-            self._attach()
+        self.share, self._limits = share, self._ranking.limits(share)
+        self._counts = {name: self._ranking.count(name, self._limits[name]) for name in self._anchors}
+        if self._args:
+            self._attach(self._args)
+
+    @property
+    def masks(self) -> dict[str, Tensor]:
+        """True where a weight is shut off."""
+        return {name: self._mask(name, torch.device("cpu")) for name, count in self._counts.items() if count}
+
+    @property
+    def betas(self) -> dict[str, Tensor]:
+        """Each layer's β in the latest step."""
+        return dict(zip(self._layers, self._betas, strict=False))
 
     def layer_shares(self) -> dict[str, float]:
         """The share of each layer's weights that is shut off."""
         shut, total = Counter[str](), Counter[str]()
-        for name, anchor in self._anchors.items():
+        for name, shape in self._shapes.items():
             layer = name.rpartition(".")[0] or name
-            shut[layer] += int(self.masks[name].sum()) if name in self.masks else 0
-            total[layer] += anchor.numel()
+            shut[layer] += self._counts[name]
+            total[layer] += shape.numel()
         return {layer: shut[layer] / total[layer] for layer in total}
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._attach()
+    @contextmanager
+    def driven(self, share_is_fixed: bool) -> Iterator[None]:
+        """For a trainer that enters this before it wraps the model, and calls `zero_gradients` before it clips."""
+        self._is_driven = True
+        try:
+            with ExitStack() as undo:
+                if share_is_fixed:
+                    self._freeze(undo)
+                yield
+        finally:
+            self.detach()
+            self._is_driven = False
 
-    def _attach(self) -> None:
-        self.detach()
-        self._parameters = {name: self._model.get_parameter(name) for name in self._anchors}
-        for name in self.masks:
-            parameter = self._parameters[name]
-            mask = self.masks[name] = self.masks[name].to(parameter.device)
-            self._anchors[name] = self._anchors[name].to(parameter)
-            layer_name, _, kind = name.rpartition(".")
-            layer = self._model.get_submodule(layer_name)
-            if self.hard:
-                # A callback runs after clipping, when the shut-off gradients have already shrunk the others.
-                self._hooks.enter_context(parameter.register_hook(partial(torch.masked_fill, mask=mask, value=0)))
-            elif kind == "weight" and isinstance(layer, nn.Linear | Conv1D | _CONVOLUTIONS):
-                self._readers[layer_name] = _readers(layer, mask)
-                self._hooks.enter_context(layer.register_forward_pre_hook(partial(self._watch, layer_name)))
-        self._hooks.enter_context(self._model.register_forward_pre_hook(self._note_padding, with_kwargs=True))
+    def count_activations(self, counted: bool) -> None:
+        """Whether the passes from now on enter β."""
+        if self._activations:
+            self._activations.paused = not counted
 
     @torch.no_grad()
-    def on_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self.betas = {
-            layer: adaptive_beta(self.alpha, total / patterns, self._readers[layer])
-            for layer, (total, patterns) in self._activations.items()
-        }
-        self._activations.clear()
+    def zero_gradients(self) -> None:
+        for held, parameters, _ in self._held if self.hard else ():
+            held.zero([None if parameter.grad is None else local(parameter.grad) for parameter in parameters])
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        refuse_other_launches(args)
+        self._attach(args)
+
+    def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, optimizer: Any = None, **kwargs: Any) -> None:
+        if scaler := getattr(optimizer, "scaler", None):
+            self._scale = scaler.scale(torch.ones((), device=args.device))
+
+    @torch.no_grad()
+    def on_optimizer_step(self, args: Any, state: Any, control: Any, optimizer: Any = None, **kwargs: Any) -> None:
+        if self._activations is None:
+            # A zero gradient does not stop weight decay or momentum.
+            for held, *_ in self._held:
+                held.restore()
+            return
+        sums = self._activations.sums()
+        if args.world_size > 1:
+            distributed.all_reduce(sums)
+        betas, was_used = adaptive_beta(self.alpha, *sums), sums[1] > 0
         # Embeddings and norms have no input activation, and follow the other layers.
-        typical = torch.stack(list(self.betas.values())).mean() if self.betas else min(self.alpha, 1.0)
-        for name, mask in self.masks.items():
-            parameter, anchor = self._parameters[name], self._anchors[name]
-            if self.hard:
-                # A zero gradient does not stop weight decay or momentum.
-                torch.where(mask, anchor, parameter, out=parameter)
-            else:
-                # Eq. 8: w ← w − β(w − w_old).
-                beta = self.betas.get(name.rpartition(".")[0], typical)
-                parameter.lerp_(anchor, (mask * beta).to(parameter.dtype))
+        typical = (betas.where(was_used, 0).sum() / was_used.sum()).nan_to_num(min(self.alpha, 1.0))
+        betas = torch.cat([betas.where(was_used, typical), typical[None]])
+        if scaler := getattr(optimizer, "scaler", None):
+            # A skipped float16 step lowers the scale. With a fused optimizer, the host is never told.
+            betas = betas.where(scaler.scale(torch.ones_like(self._scale)) >= self._scale, 0)
+        self._betas = betas
+        for held, _, layers in self._held:
+            held.pull(betas[layers], state.max_steps - state.global_step - 1)
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self.detach()
@@ -129,20 +141,57 @@ class FisherShutoffCallback(TrainerCallback):
     def detach(self) -> None:
         """Take the hooks off the model. Only needed after training has ended with an exception."""
         self._hooks.close()
-        self._parameters = {}
-        self._activations.clear()
+        self._held, self._activations, self._args = [], None, None
 
-    def _note_padding(self, model: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
-        self._tokens = kwargs.get("attention_mask")
+    def _mask(self, name: str, device: torch.device) -> Tensor:
+        mask = torch.zeros(self._shapes[name], dtype=torch.bool, device=device)
+        codes = self._ranking.codes[name]
+        # Outputs and tokens that were added since are free.
+        torch.gt(codes.to(device), self._limits[name], out=mask[: len(codes)] if codes.ndim else mask)
+        return mask
 
-    def _watch(self, name: str, layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
-        """Sum over all of a step's batches, so that accumulation gives the β of one large batch."""
-        if not layer.training:
-            return
-        values = inputs[0].detach().movedim(1, -1) if isinstance(layer, _CONVOLUTIONS) else inputs[0].detach()
-        padded = self._tokens is not None and self._tokens.shape == values.shape[:-1]
-        weights = (self._tokens if self._tokens is not None and padded else torch.ones_like(values[..., 0])).float()
-        with torch.autocast(values.device.type, enabled=False):
-            total = weights.flatten() @ values.abs().float().reshape(-1, values.shape[-1])
-        earlier_total, earlier_patterns = self._activations.get(name, (0, 0))
-        self._activations[name] = total + earlier_total, weights.sum() + earlier_patterns
+    def _freeze(self, undo: ExitStack) -> None:
+        """A tensor that is wholly shut off needs no gradient, and neither does what only leads to such tensors."""
+        whole = [name for name, shape in self._shapes.items() if self.hard and self._counts[name] == shape.numel()]
+        if len(whole) < sum(parameter.requires_grad for parameter in self._model.parameters()):
+            for parameter in map(self._model.get_parameter, whole):
+                undo.callback(parameter.requires_grad_, True)
+                parameter.requires_grad_(False)
+
+    @torch.no_grad()
+    def _attach(self, args: Any) -> None:
+        self.detach()
+        self._args = args
+        reshard(self._model)
+        # A wrapper for many processes has already noted which gradients to wait for.
+        if not (self._is_driven or args.world_size > 1 or args.fsdp):
+            self._freeze(self._hooks)
+        groups, readers = defaultdict(list), {}
+        for name in filter(self._counts.get, self._anchors):
+            parameter = self._model.get_parameter(name)
+            if not parameter.requires_grad:
+                continue
+            layer_name, _, kind = name.rpartition(".")
+            layer, mask = self._model.get_submodule(layer_name), self._mask(name, args.device)
+            if not self.hard and kind == "weight" and isinstance(layer, WATCHED):
+                readers[layer_name] = readers_of(layer, mask)
+            mask = part_for(parameter, mask)
+            self._anchors[name] = part_for(parameter, self._anchors[name]).to(parameter.dtype)
+            if mask.numel():
+                groups[mask.device, parameter.dtype].append((layer_name, parameter, self._anchors[name], mask))
+            if self.hard and not self._is_driven:
+                # A callback runs after clipping, when the shut-off gradients have already shrunk the others.
+                self._hooks.enter_context(parameter.register_post_accumulate_grad_hook(partial(_zero, ~mask)))
+        self._layers = list(readers)
+        numbers = {layer: number for number, layer in enumerate(readers)}
+        for group in groups.values():
+            layers, parameters, anchors, masks = zip(*group, strict=True)
+            own = torch.tensor([numbers.get(layer, len(numbers)) for layer in layers], device=args.device)
+            self._held.append((HeldWeights(list(map(local, parameters)), anchors, masks), list(parameters), own))
+        if not self.hard:
+            self._activations = Activations(self._model, readers, args.device, self._hooks)
+
+
+def _zero(free: Tensor, parameter: Tensor) -> None:
+    if parameter.grad is not None:
+        local(parameter.grad).mul_(free)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from hf_incremental.errors import IncrementalError
 from hf_incremental.heads.linear import find_head, inputs_of, row_features
+from hf_incremental.processes import sum_in_place
 from hf_incremental.rows import Batch, sweep
 from hf_incremental.rows.padding import IGNORED
 from hf_incremental.rows.streams import row_values
@@ -35,12 +36,13 @@ def read(model: Any, rows: Labelled, progress: str | None = None) -> Reading:
     head = model.get_output_embeddings() if kind.is_language else find_head(model)
     features, losses = row_values(len(rows), head.weight.shape[1]), torch.zeros(len(rows))
     with inputs_of(head) as seen:
-        for positions, batch in sweep(model, rows, progress=progress):
+        for positions, batch in sweep(model, rows, progress=progress, shared=True):
             logits = kind.logits(model, batch)
             if isinstance(kind, RowTask) and logits.ndim != 2:
                 raise IncrementalError(f"{type(model).__name__} scores each token. Expected one label for each row.")
             features[positions] = _pooled(model, rows, seen[0], batch).cpu()
             losses[positions] = kind.losses(logits, batch["labels"]).cpu()
+    sum_in_place([features, losses])
     if not (losses.isfinite().all() and features.sum().isfinite()):
         raise IncrementalError(
             "The model's outputs on these rows are NaN or infinite. Check the rows, and lower the learning rate."

@@ -7,6 +7,7 @@ from torch import Tensor
 from tqdm.auto import tqdm
 from transformers import GenerationConfig
 
+from hf_incremental.processes import all_shares, own_share
 from hf_incremental.rows import Batch, evaluating
 from hf_incremental.rows.padding import IGNORED, Padding
 from hf_incremental.tasks import LanguageTask
@@ -28,9 +29,12 @@ def generated_rows(
     sample = _causal if isinstance(kind, CausalLM) else _pairs if isinstance(kind, Seq2Seq) else _filled
     sizes = [min(BATCH_ROWS, count - start) for start in range(0, count, BATCH_ROWS)]
     with evaluating(model), torch.random.fork_rng([] if model.device.type == "cpu" else [model.device]):
-        torch.manual_seed(seed)
-        bar = tqdm(sizes, desc=progress, disable=not progress, leave=False)
-        return [row for size in bar for row in sample(model, tokenizer, size, length)]
+        batches = []
+        for number, size in tqdm(list(own_share(enumerate(sizes))), desc=progress, disable=not progress, leave=False):
+            # A seed for each batch gives the same rows on any number of processes.
+            torch.manual_seed(seed + number * BATCH_ROWS)
+            batches.append(sample(model, tokenizer, size, length))
+    return [row for batch in all_shares(batches) for row in batch]
 
 
 def random_rows(model: Any, tokenizer: Any, count: int, seed: int) -> list[Batch]:

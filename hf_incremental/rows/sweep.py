@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
+from hf_incremental.processes import gathered, own_share
 from hf_incremental.rows.padding import Batch
 from hf_incremental.rows.sources import Rows
 
@@ -48,22 +49,32 @@ def sweep(
     positions: Sequence[int] | None = None,
     max_rows: int | None = None,
     progress: str | None = None,
+    shared: bool = False,
 ) -> Iterator[tuple[Tensor, Batch]]:
-    """Yield positions and their inputs on the model's device, in batches of similar length, longest first."""
+    """Yield positions and their inputs on the model's device, in batches of similar length, longest first.
+
+    Processes that work `together` take turns at `shared` batches. Those are one process's, so the results are too.
+    """
     parameter = next(model.parameters())
-    budget = _BATCH_TOKENS.get(parameter.device.type, _ACCELERATOR_BATCH_TOKENS)
     wanted = np.arange(len(rows)) if positions is None else np.asarray(positions, dtype=int)
-    order = wanted[np.argsort(-rows.lengths[wanted], kind="stable")]
-    quiet = not (progress and len(order))
-    with evaluating(model), tqdm(total=len(order), desc=progress, disable=quiet, unit="row", leave=False) as bar:
-        start = 0
-        while start < len(order):
-            longest = rows.lengths[order[start]]
-            size = max(1, budget // longest) if longest else _ROWS_WITHOUT_LENGTH
-            chosen = order[start : start + min(size, max_rows or size)].tolist()
-            yield torch.tensor(chosen), on_device(rows.batch(chosen), parameter)
-            start += len(chosen)
+    batches = _batches(
+        rows.lengths, wanted, _BATCH_TOKENS.get(parameter.device.type, _ACCELERATOR_BATCH_TOKENS), max_rows
+    )
+    own = list(own_share(batches) if shared else batches)
+    total, quiet = sum(map(len, own)), not (progress and own)
+    with evaluating(model), tqdm(total=total, desc=progress, disable=quiet, unit="row", leave=False) as bar:
+        for chosen in own:
+            yield torch.tensor(chosen), on_device(rows.batch(chosen.tolist()), parameter)
             bar.update(len(chosen))
+
+
+def _batches(lengths: np.ndarray, wanted: np.ndarray, tokens: int, max_rows: int | None) -> Iterator[np.ndarray]:
+    order = wanted[np.argsort(-lengths[wanted], kind="stable")]
+    while len(order):
+        longest = lengths[order[0]]
+        size = max(1, tokens // longest) if longest else _ROWS_WITHOUT_LENGTH
+        chosen, order = np.split(order, [min(size, max_rows or size)])
+        yield chosen
 
 
 @torch.no_grad()
@@ -71,8 +82,8 @@ def for_each_row(
     model: nn.Module, rows: Rows, results_of: Callable[[Batch], Iterable[Any]], progress: str | None = None
 ) -> list[Any]:
     """One result a row, in the rows' order. `results_of` runs the model on a batch."""
-    results: list[Any] = [None] * len(rows)
-    for positions, batch in sweep(model, rows, progress=progress):
-        for position, result in zip(positions.tolist(), results_of(batch), strict=True):
-            results[position] = result
-    return results
+    results: dict[int, Any] = {}
+    for positions, batch in sweep(model, rows, progress=progress, shared=True):
+        results.update(zip(positions.tolist(), results_of(batch), strict=True))
+    results = {position: result for share in gathered(results) for position, result in share.items()}
+    return [results[position] for position in range(len(rows))]

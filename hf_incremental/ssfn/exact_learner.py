@@ -1,6 +1,7 @@
 """``update="exact"``: summed statistics, so that any order and split of the rows gives the same head."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import asdict
 from typing import Any, Self
 
@@ -8,14 +9,15 @@ import torch
 from torch import Tensor
 
 from hf_incremental.errors import DataError, IncrementalError
+from hf_incremental.processes import all_shares, from_main, is_main, process_count
 from hf_incremental.ssfn.calibration import balanced
 from hf_incremental.ssfn.expansion import Expansion
 from hf_incremental.ssfn.heads import ExactHead, Head
-from hf_incremental.ssfn.learner import Learner
+from hf_incremental.ssfn.learner import Add, Learner
 from hf_incremental.ssfn.settings import REGRESSION, SINGLE_LABEL, SSFNSettings, check_label_count
 from hf_incremental.ssfn.solution import explains_removal, solve
 from hf_incremental.ssfn.statistics import Statistics
-from hf_incremental.ssfn.targets import Batch, Targets, join_batches, labels_of
+from hf_incremental.ssfn.targets import Batch, Targets, join_batches, labels_of, target_matrix
 
 # Each update reads and writes the whole scatter matrix, so rows wait until there are enough to be worth it.
 _CHUNK_ROWS = 2048
@@ -51,6 +53,32 @@ class ExactLearner(Learner):
 
     _learned: RunningSum | None = None
     _removed: RunningSum | None = None
+
+    @contextmanager
+    def adding_shares(self) -> Iterator[Add]:
+        """Only sums travel between the processes."""
+        if process_count() == 1:
+            yield self.add
+            return
+        known, taught = list(self.labels), []
+        if self._learned and not is_main():
+            self._learned.statistics = Statistics.empty(self._learned.expansion.ends[-1], self._learned.flush().scatter)
+
+        def add(features: Tensor, targets: Targets) -> None:
+            self.add(features, targets)
+            taught.append(target_matrix(targets, self.problem_type, self.labels)[0])
+
+        yield add
+        # The main process has the first batch, and another may have none.
+        learned = self._learned
+        self.num_inputs, expansion, like = from_main(
+            learned and (self.num_inputs, learned.expansion, learned.statistics.scatter.new_zeros(0))
+        )
+        self._learned = learned or RunningSum(expansion, Statistics.empty(expansion.ends[-1], like.to(self.device)))
+        found = [label for labels in all_shares(taught) for label in labels]
+        self.labels, self.retired = list(dict.fromkeys([*known, *found])), self.retired.difference(found)
+        check_label_count(len(self.labels))
+        self._learned.flush().sum_over_processes(self.labels)
 
     def remove(self, features: Tensor, targets: Targets) -> None:
         if len(features) == len(targets) == 0:

@@ -1,17 +1,21 @@
 """What both updates share: checking rows, and keeping track of labels by name."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
 from hf_incremental.errors import DataError, IncrementalError
+from hf_incremental.processes import all_shares
 from hf_incremental.ssfn.calibration import error_share, multi_label_line, sharpness
 from hf_incremental.ssfn.heads import Head
 from hf_incremental.ssfn.settings import MULTI_LABEL, PROBLEM_TYPES, SINGLE_LABEL, SSFNSettings, check_label_count
 from hf_incremental.ssfn.targets import Batch, Targets, target_matrix
+
+Add = Callable[[Tensor, Targets], None]
 
 
 class Learner(ABC):
@@ -43,6 +47,14 @@ class Learner(ABC):
         self.num_inputs = features.shape[1]
         self.labels = list(dict.fromkeys([*self.labels, *batch.labels]))
         self.retired -= set(batch.labels)
+
+    @contextmanager
+    def adding_shares(self) -> Iterator[Add]:
+        """An :meth:`add` for this process's share of the batches. On leaving, it has learned every process's."""
+        own: list[tuple[Tensor, Targets]] = []
+        yield lambda features, targets: own.append((features, targets))
+        for batch in all_shares(own):
+            self.add(*batch)
 
     def remove(self, features: Tensor, targets: Targets) -> None:
         """Unlearn a batch of rows that was added earlier."""

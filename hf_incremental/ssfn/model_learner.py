@@ -1,6 +1,7 @@
 """Teaching an :class:`SSFNModel`: the interface between the mathematics and a trainer or command."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import asdict, replace
 from typing import Any, Self
 
@@ -8,7 +9,9 @@ import torch
 from torch import Tensor
 
 from hf_incremental.errors import CheckpointError, IncrementalError
+from hf_incremental.processes import from_main
 from hf_incremental.rows.labels import is_placeholder
+from hf_incremental.ssfn.learner import Add
 from hf_incremental.ssfn.model import SSFNModel
 from hf_incremental.ssfn.settings import SINGLE_LABEL
 from hf_incremental.ssfn.targets import Targets
@@ -76,6 +79,10 @@ class SSFNLearner:
         """Learn from a batch of ``model.features``; see :data:`Targets`."""
         self._learner.add(features, targets)
 
+    def adding_shares(self) -> AbstractContextManager[Add]:
+        """An :meth:`add` for this process's share of the batches. On leaving, it has learned every process's."""
+        return self._learner.adding_shares()
+
     def remove(self, features: Tensor, targets: Targets) -> None:
         """Unlearn rows exactly. Rows that cannot have been learned are refused at the next solve."""
         self._learner.remove(features, targets)
@@ -107,7 +114,7 @@ class SSFNLearner:
         order = [*self._order, *new_labels]
         if all(map(is_placeholder, self.labels)):
             order = sorted(self.labels, key=lambda label: (len(label), label))
-        self._order, head = self._learner.solve(order)
+        self._order, head = from_main(self._learner.solve(order))
         self.model.set_head(head, self._order, self.problem_type)
         self.model.config.settings = asdict(self._learner.settings)
         return dict(self._learner.summary)

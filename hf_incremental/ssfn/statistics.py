@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from hf_incremental.errors import CheckpointError
+from hf_incremental.processes import sum_in_place
 
 # The scatter matrix is summed in strips of this height, up to the diagonal, which halves the work.
 _STRIP = 512
@@ -62,6 +63,18 @@ class Statistics:
         result._add_totals(sign * other.rows, sign * other.total.to(self.total))
         result._add_labels(other.labels, sign * other.cross.to(self.total), sign * other.moments.to(self.total))
         return result
+
+    def sum_over_processes(self, labels: Sequence[str]) -> None:
+        """Become the statistics of every process's rows, of which ``labels`` are all the labels."""
+        own = replace(self)
+        self.labels, self.total, rows = list(labels), self.total.clone(), torch.tensor([self.rows])
+        self.cross, self.moments = (part.new_zeros(len(labels), part.shape[1]) for part in (own.cross, own.moments))
+        self._add_labels(own.labels, own.cross, own.moments)
+        sum_in_place([rows, self.total, self.cross, self.moments])
+        self.rows = int(rows)
+        # Each process's scatter is moved to the common mean.
+        shift = (own.mean - self.mean).to(self.scatter.dtype)
+        sum_in_place([self.scatter.addr_(shift, shift, alpha=own.rows)])
 
     def without_empty_labels(self) -> "Statistics":
         """Drop the labels that no row has any longer."""

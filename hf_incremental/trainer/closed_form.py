@@ -46,8 +46,8 @@ def feed(
     take: Callable[[Tensor, list[Any]], None],
     progress: str | None,
 ) -> None:
-    """Hand each batch's features and targets to `take`."""
-    for positions, batch in sweep(model, rows, progress=progress):
+    """Hand the features and targets of each of this process's batches to `take`."""
+    for positions, batch in sweep(model, rows, progress=progress, shared=True):
         take(model.features(**batch), [targets[position] for position in positions.tolist()])
 
 
@@ -61,8 +61,8 @@ def learn_in_closed_form(
     these = RowSet(rows, targets)
     if state and not config.allow_repeat:
         _guard_repeats(these, state)
-    with setting.autocast():
-        feed(model, rows, targets, learner.add, setting.progress("Learning"))
+    with learner.adding_shares() as add, setting.autocast():
+        feed(model, rows, targets, add, setting.progress("Learning"))
     digests = (state.ssfn["digests"] if state else {}) | {these.digest: LEARNED}
     record = {"rows": len(rows), "bfloat16": setting.args.bf16, **these.record()}
     return solved(learner, state, digests, rows.label_names or in_order(learner.labels)), record

@@ -22,6 +22,7 @@ from hf_incremental.replay.candidates import Reading, read
 from hf_incremental.replay.default_mix import CoreAndBorder
 from hf_incremental.replay.fdr import FractionalDataRetention
 from hf_incremental.replay.selection import RandomRows, Selection
+from hf_incremental.rows import Batch
 from hf_incremental.tasks import Labelled, TaskType
 from hf_incremental.trainer.protection import Protection
 from hf_incremental.trainer.row_sets import RowSet
@@ -129,6 +130,10 @@ class FinetuneTask(ABC):
     def training(self) -> Iterator[None]:
         """The model as the training loop needs it."""
         yield
+
+    @abstractmethod
+    def amount(self, batch: Batch) -> Tensor | int:
+        """How much a batch counts in its step."""
 
     def _read(self, description: str) -> Reading:
         with self.setting.autocast():

@@ -120,7 +120,6 @@ class HeadTask(FinetuneTask):
             yield
 
     def amount(self, batch: Batch) -> Tensor | int:
-        """How much a batch counts in its step."""
         return len(batch["labels"])
 
     @abstractmethod

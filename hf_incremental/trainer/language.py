@@ -16,6 +16,7 @@ from torch.nn import functional
 from hf_incremental.architecture import has_been_trained
 from hf_incremental.checkpoint.state import State
 from hf_incremental.errors import DataError
+from hf_incremental.processes import dealt
 from hf_incremental.protect.token_distillation import divergence, likeliest
 from hf_incremental.replay.buffer import PLACES_PER_HELD_ROW, beside, records_of
 from hf_incremental.replay.candidates import Reading
@@ -121,6 +122,7 @@ class LanguageModelTask(FinetuneTask):
     def _ready(self) -> None:
         self._replay = beside(self.given, self.buffer.replayed)
         self._order = np.random.default_rng([self.setting.args.seed, self.number]).permutation(len(self._replay))
+        self._tokens = np.array([int(self.amount(self._replay.batch([at]))) for at in range(len(self._replay))])
         self._per_step = math.ceil(REPLAY_PER_NEW_ROW * self.setting.step_rows)
         self._previous: dict[int, tuple[Tensor, Tensor]] = {}
         if self.setting.config.distill == "none" or self.setting.preparing:
@@ -152,6 +154,9 @@ class LanguageModelTask(FinetuneTask):
             few, many = (self.model(**batch, num_items_in_batch=items)["loss"] for items in (1, 1000))
         return bool(many < few / 2)
 
+    def amount(self, batch: Batch) -> Tensor | int:
+        return (self.kind.predicted(batch["labels"]) != IGNORED).sum() if "labels" in batch else 1
+
     def replayed(self, step: int) -> list[int]:
         """The positions of the rows that a step replays, a function of the seed and the step alone."""
         if not len(self._order):
@@ -160,23 +165,25 @@ class LanguageModelTask(FinetuneTask):
 
     def replay_losses(self, model: Any, positions: list[int]) -> Iterator[Tensor]:
         """The step's replay loss, in parts of no more rows than a batch of new ones. `model` is the wrapped one."""
-        config, size = self.setting.config, self.setting.args.per_device_train_batch_size
-        batches = [self._replay.batch(positions[start : start + size]) for start in range(0, len(positions), size)]
-        tokens = sum(int((self.kind.predicted(batch["labels"]) != IGNORED).sum()) for batch in batches)
-        weight = DISTILL_SCALE * config.distill_weight * self.protection.emphasis / max(1, tokens)
-        for start, batch in zip(range(0, len(positions), size), batches, strict=True):
+        config, args = self.setting.config, self.setting.args
+        size, tokens = args.per_device_train_batch_size * args.world_size, int(self._tokens[positions].sum())
+        weight = DISTILL_SCALE * config.distill_weight * self.protection.emphasis * args.world_size / max(1, tokens)
+        for start in range(0, len(positions), size):
+            own, is_idle = dealt(positions[start : start + size], args.process_index, args.world_size)
+            batch = self._replay.batch(own)
+            self.protection.count_activations(not is_idle)
             labels = self.kind.predicted(batch["labels"]).flatten()
             # Indices found on the host, where a mask would make it wait for the device.
             places = (labels != IGNORED).nonzero()[:, 0]
             logits = self.kind.logits(model, on_device(batch, next(model.parameters()))).flatten(0, 1)
             logits = logits.index_select(0, places.to(logits.device, non_blocking=True))
             if self._previous:
-                parts = zip(*(self._previous[at] for at in positions[start : start + size]), strict=True)
+                parts = zip(*(self._previous[at] for at in own), strict=True)
                 losses = divergence(logits, *(torch.cat(part).to(logits.device, non_blocking=True) for part in parts))
             else:
                 targets = labels[places].to(logits.device, non_blocking=True)
                 losses = functional.cross_entropy(logits.float(), targets, reduction="none")
-            yield weight * losses.sum()
+            yield weight * (not is_idle) * losses.sum()
 
     def _consolidate(self) -> tuple[dict[str, Tensor], Reading | None]:
         return {}, None

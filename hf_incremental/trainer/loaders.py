@@ -6,8 +6,10 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
-from torch.utils.data import DataLoader, Dataset, Sampler
+from torch.utils.data import BatchSampler, DataLoader, Dataset
+from transformers.trainer_pt_utils import LengthGroupedSampler
 from transformers.trainer_utils import seed_worker
 
 from hf_incremental.errors import DataError
@@ -15,8 +17,10 @@ from hf_incremental.files.table import quoted
 from hf_incremental.replay.schedule import MixedEpochs
 from hf_incremental.rows import Source
 from hf_incremental.rows.labels import has_labels
+from hf_incremental.rows.streams import is_stream
 from hf_incremental.tasks import Labelled, LanguageTask, labelled, task_type
 from hf_incremental.tasks.texts import tokenized
+from hf_incremental.trainer.batches import DealtBatches, loader_with
 from hf_incremental.trainer.starting import dataset_rows
 from hf_incremental.trainer.tuning import replaced
 
@@ -44,15 +48,13 @@ def _collate(rows: Labelled | Source, training: bool, positions: Sequence[int]) 
     return batch
 
 
-def _loader(rows: Labelled | Source, args: Any, batch_size: int, order: Any = None) -> DataLoader[int]:
-    """For training if a sampler gives the `order`, and otherwise for evaluation."""
-    training = isinstance(order, Sampler)
+def _loader(rows: Labelled | Source, args: Any, order: MixedEpochs | None = None) -> DataLoader[int]:
+    """For training if there is an `order`, and otherwise for evaluation."""
+    training = order is not None
     return DataLoader(
-        _Positions(len(order) if training else len(rows)),
-        batch_size=batch_size,
-        sampler=order,
+        _Positions(len(rows if order is None else order)),
+        batch_size=args.eval_batch_size,
         collate_fn=partial(_collate, rows, training),
-        drop_last=training and args.dataloader_drop_last,
         num_workers=args.dataloader_num_workers,
         pin_memory=args.dataloader_pin_memory and torch.accelerator.is_available(),
         persistent_workers=training and args.dataloader_persistent_workers,
@@ -64,7 +66,7 @@ def _loader(rows: Labelled | Source, args: Any, batch_size: int, order: Any = No
 
 class Loading:
     """The part of `IncrementalTrainerMixin` that matches labels by name, and mixes replay rows into the batches.
-    A language model keeps the trainer's own loaders."""
+    A language model keeps the trainer's own data set, collator and order."""
 
     accelerator: Any
     args: Any
@@ -76,21 +78,39 @@ class Loading:
     _setting: Any
     _task: Any
     _train_batch_size: int
+    _ends_idle = False
 
     def get_train_dataloader(self) -> DataLoader[Any]:
-        task, args = self._task, self.args
+        task, self._ends_idle = self._task, False
         if task_type(self.model).is_language:
             dataset, collator = self._texts(self.train_dataset)
             with replaced(self, train_dataset=dataset, data_collator=collator):
-                return super().get_train_dataloader()  # type: ignore[misc]
+                loader = super().get_train_dataloader()  # type: ignore[misc]
+            batches = getattr(loader.batch_sampler, "batch_sampler", loader.batch_sampler)
+            if task is None or is_stream(dataset) or type(batches) is not BatchSampler:
+                return loader
+            order = batches.sampler
+            if type(order) is LengthGroupedSampler:
+                # Its groups would depend on the number of processes.
+                order = self._order(np.asarray(order.lengths), len(order))
+            return self._dealt(loader, order, batches.batch_size)
         if task is None:
             return self.get_test_dataloader(self.train_dataset)
+        order = self._order(task.rows.lengths, len(task.new))
+        return self._dealt(_loader(task.rows, self.args, order), order, self._train_batch_size)
+
+    def _order(self, lengths: np.ndarray, new: int) -> MixedEpochs:
+        task, args = self._task, self.args
         step_rows = self._train_batch_size * args.gradient_accumulation_steps * args.world_size
         seed = (args.seed if args.data_seed is None else args.data_seed) + task.number - 1
-        order = MixedEpochs(task.rows.lengths, len(task.new), task.draws, args.train_sampling_strategy, step_rows, seed)
-        if args.dataloader_drop_last and len(order) < self._train_batch_size:
+        return MixedEpochs(lengths, new, task.draws, args.train_sampling_strategy, step_rows, seed)
+
+    def _dealt(self, like: DataLoader[Any], order: Any, batch_size: int) -> DataLoader[Any]:
+        batches = DealtBatches(order, batch_size, self.args)
+        if not len(batches):
             raise DataError(f"`dataloader_drop_last` leaves nothing of {len(order)} rows. Lower the batch size.")
-        return self.accelerator.prepare(_loader(task.rows, args, self._train_batch_size, order))
+        self._ends_idle = batches.ends_idle
+        return loader_with(batches, like, self.accelerator)
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> DataLoader[Any]:
         if isinstance(eval_dataset, str):
@@ -110,7 +130,7 @@ class Loading:
             logging.getLogger(__name__).warning(
                 f"The model lacks the labels {quoted(sorted(unknown))}, and the loss leaves them out."
             )
-        return self.accelerator.prepare(_loader(rows, self.args, self.args.eval_batch_size))
+        return self.accelerator.prepare(_loader(rows, self.args))
 
     def _texts(self, dataset: Any) -> tuple[Any, Any]:
         kind = task_type(self.model)

@@ -59,6 +59,10 @@ class Protection:
         if self.ewc and config.ewc_lambda is None:
             self.ewc.strength = self._first_lambda * adaptation.strength
 
+    def count_activations(self, counted: bool) -> None:
+        if self.shutoff:
+            self.shutoff.count_activations(counted)
+
     def record(self) -> dict[str, Any]:
         """The entries of the task's record: the values that training ended with."""
         if shutoff := self.shutoff:

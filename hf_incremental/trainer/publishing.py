@@ -1,6 +1,7 @@
 """How a trainer saves and pushes."""
 
 import os
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -40,6 +41,7 @@ class Publishing:
     is_in_train: bool
     _task: Any
     _finish: Any
+    _whole: Any = None
     _deferred_saves: set[Path]
 
     def save_model(self, output_dir: str | os.PathLike[str] | None = None, _internal_call: bool = False) -> None:
@@ -50,8 +52,10 @@ class Publishing:
             # A callback's save at the end, or over a checkpoint, waits until there is a state to go with the weights.
             if not _internal_call and (self.control.should_training_stop or (folder / FOLDER).exists()):
                 self._deferred_saves.add(folder)
-            elif self.args.should_save:
-                write_model(self.model, processor, folder, resumable=True)
+                return
+            with self._whole.meanwhile() if self._whole else nullcontext(self.model) as model:
+                if self.args.should_save:
+                    write_model(model, processor, folder, resumable=True)
             return
         if self._task:
             self._finish()

@@ -14,6 +14,7 @@ from hf_incremental.checkpoint.publish import read_config
 from hf_incremental.checkpoint.wrapping import mark_adapter
 from hf_incremental.errors import CheckpointError, IncrementalError
 from hf_incremental.heads.linear import head_values, set_head
+from hf_incremental.processes import gathered, together
 from hf_incremental.rows.labels import model_labels
 from hf_incremental.tasks import task_type
 
@@ -60,12 +61,15 @@ class FiniteLoss(TrainerCallback):
         self._finite = finite & self._finite
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        # Reading the flag makes the host wait for an accelerator, so there it is read only when something else does.
-        if self._finite.is_cpu or control.should_log or control.should_save or control.should_evaluate:
+        # Reading the flag makes the host wait for an accelerator or another process, so it is then read seldom.
+        is_free = self._finite.is_cpu and args.world_size == 1
+        if is_free or control.should_log or control.should_save or control.should_evaluate:
             self.on_epoch_end(args, state, control)
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if not self._finite:
+        with together(args):
+            finite = all(gathered(bool(self._finite)))
+        if not finite:
             raise IncrementalError(
                 f"The loss was NaN or infinite by step {state.global_step}, so the task was not learned and the model "
                 f"is as it was. Lower the learning rate, which is {args.learning_rate:g}."

@@ -25,4 +25,4 @@ class Setting:
         return self.args.train_batch_size * self.args.gradient_accumulation_steps * self.args.world_size
 
     def progress(self, description: str) -> str | None:
-        return None if self.args.disable_tqdm else description
+        return None if self.args.disable_tqdm or self.args.process_index else description

@@ -9,6 +9,7 @@ from transformers import PreTrainedTokenizerBase
 
 from hf_incremental.heads.stand_ins import stand_in_features
 from hf_incremental.heads.statistics import LabelStatistics
+from hf_incremental.processes import copy_from_main, on_main
 from hf_incremental.protect.veto import Veto
 from hf_incremental.replay.candidates import read
 from hf_incremental.rows import ListedRows
@@ -36,7 +37,8 @@ def with_stand_ins(
         "have to the task."
     )
     with setting.autocast():
-        found = stand_in_features(model, new.rows, labels, setting.args.seed, setting.progress("Recalling"))
+        progress = setting.progress("Recalling")
+        found = on_main(lambda: stand_in_features(model, new.rows, labels, setting.args.seed, progress))
     # How many rows an old label had is unknown, so it counts as much as a new one.
     rows = max(len(new) / len(new.labels()), MIN_STAND_IN_ROWS)
     recalled = LabelStatistics.empty(found[0].shape[1]).add(*found).weighted(rows * len(labels) / len(found[1]))
@@ -61,7 +63,9 @@ def teach_veto(veto: Veto, model: Any, rows: Labelled, added: Tensor, setting: S
     """Confine the labels `added` to texts like their `rows`, and return the counter-examples' features."""
     sample = torch.randperm(len(rows), generator=torch.Generator().manual_seed(setting.args.seed))[:VETO_ROWS]
     texts = [row["input_ids"].tolist() for row in split(rows.rows.batch(sample.tolist()))]
-    counter_examples = veto.teach(texts, torch.isin(torch.arange(len(rows.names)), added), setting.progress("Bounding"))
+    is_added = torch.isin(torch.arange(len(rows.names)), added)
+    counter_examples = on_main(lambda: veto.teach(texts, is_added, setting.progress("Bounding")))
+    copy_from_main(model.parameters())
     if not counter_examples:
         return None
     listed = ListedRows(counter_examples, rows.rows.padding)

@@ -1,14 +1,17 @@
 """Adapt a task's protection while it trains, from rows that no step uses."""
 
 import math
+from contextlib import nullcontext
 from statistics import fmean
 from typing import Any
 
 import torch
 from transformers import TrainerCallback
 
+from hf_incremental.processes import from_main, together
 from hf_incremental.protect.adaptation import FAIR_PRICE, MARGIN, Adaptation, excess
 from hf_incremental.rows import for_each_row
+from hf_incremental.sharding import is_sharded, reshard
 from hf_incremental.tasks import Labelled
 from hf_incremental.trainer.finetune import FinetuneTask
 from hf_incremental.trainer.probe import Probe
@@ -45,17 +48,24 @@ class Steering(TrainerCallback):
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if state.global_step % self._interval or state.global_step >= state.max_steps:
             return
-        if self._limit is None:
-            old, new = self._losses()
-            forgotten, allowed = old - self._start[0], FAIR_PRICE * (self._start[1] - new)
-        else:
-            with self._task.setting.autocast():
-                forgotten = self._old.forgotten(self._old.rows.outcomes(self._task.model)) or 0.0
-            allowed = MARGIN * self._limit
+        # Each pass of a sharded model needs all processes, so they cannot take turns.
+        with nullcontext() if is_sharded(self._task.model) else together(args):
+            measured = self._measured()
+        reshard(self._task.model)
+        with together(args):
+            forgotten, allowed = from_main(measured)
         adapted = self._task.protection.adaptation.after(excess(forgotten, allowed))
         self._task.protection.adapt(adapted)
         entry = {_LOGGED: adapted.strength, "protection_share": adapted.share, "forgotten": forgotten}
         state.log_history.append(entry | {"allowed": allowed, "epoch": state.epoch, "step": state.global_step})
+
+    def _measured(self) -> tuple[float, float]:
+        """What has been forgotten, and how much may be."""
+        if self._limit is None:
+            old, new = self._losses()
+            return old - self._start[0], FAIR_PRICE * (self._start[1] - new)
+        with self._task.setting.autocast():
+            return self._old.forgotten(self._old.rows.outcomes(self._task.model)) or 0.0, MARGIN * self._limit
 
     def _losses(self) -> tuple[float, float]:
         model = self._task.model

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from hf_incremental.heads.linear import find_head, head_values, set_head, silenced
+from hf_incremental.processes import sum_in_place
 from hf_incremental.protect.token_distillation import merged
 from hf_incremental.replay.candidates import Reading
 from hf_incremental.rows import Batch, sweep
@@ -47,9 +48,11 @@ class TaggingTask(HeadTask):
         self._ends = np.concatenate([[0], self.rows.lengths.cumsum()])
         self._previous = row_values(int(self._ends[-1]), len(is_new))
         with self.setting.autocast():
-            for positions, batch in sweep(self.model, self.rows.rows, progress=self.setting.progress("Reading")):
+            progress = self.setting.progress("Reading")
+            for positions, batch in sweep(self.model, self.rows.rows, progress=progress, shared=True):
                 for at, logits in zip(positions, unpadded(self.kind.logits(self.model, batch), batch), strict=True):
                     self._previous[self._ends[at] : self._ends[at + 1]] = logits.float().masked_fill(is_new, -1e4)
+        sum_in_place([self._previous])
 
     def amount(self, batch: Batch) -> Tensor | int:
         return (batch["labels"] != IGNORED).sum()

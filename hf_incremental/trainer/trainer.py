@@ -20,10 +20,12 @@ from hf_incremental.config import IncrementalConfig
 from hf_incremental.errors import DataError, IncrementalError
 from hf_incremental.heads.linear import note_untrained
 from hf_incremental.metrics.transfer import transfer_figures
+from hf_incremental.processes import from_main, together
 from hf_incremental.rows.encoding import cut_note
 from hf_incremental.rows.labels import model_labels
 from hf_incremental.ssfn.model import SSFNModel
 from hf_incremental.tasks import Labelled, task_type
+from hf_incremental.trainer.agreement import check_same_task, same_result, same_weights
 from hf_incremental.trainer.closed_form import learn_in_closed_form
 from hf_incremental.trainer.finetune import FinetuneTask
 from hf_incremental.trainer.loaders import Loading
@@ -35,6 +37,7 @@ from hf_incremental.trainer.setting import Setting
 from hf_incremental.trainer.starting import dataset_rows, evaluation_rows, new_task
 from hf_incremental.trainer.steering import Steering
 from hf_incremental.trainer.tuning import quickest_attention
+from hf_incremental.trainer.wrappers import refuse_unsupported_wrappers
 
 logger = logging.getLogger(__name__)
 
@@ -52,7 +55,6 @@ class IncrementalTrainerMixin(Publishing, Loading):
     model_init: Any
     call_model_init: Any
     log: Any
-    is_deepspeed_enabled: bool
     is_fsdp_enabled: bool
     _snapshot: Snapshot
 
@@ -71,6 +73,12 @@ class IncrementalTrainerMixin(Publishing, Loading):
         self._optimizers: Optimizers | None = None
         super().__init__(*args, **kwargs)
         self._refuse_unsupported()
+        if self.is_fsdp_enabled:
+            # Only the training loop shards the model. `evaluate` would do so for good.
+            self.is_fsdp_enabled = False
+            self.model.to(self.args.device)
+        if not self.args.should_log:
+            logging.getLogger("hf_incremental").setLevel(logging.ERROR)
         self._find_state()
         if not task_type(self.model).is_language:
             # A classifier's `forward(**kwargs)` does not divide by `num_items_in_batch`, as `Trainer` assumes it does.
@@ -90,11 +98,7 @@ class IncrementalTrainerMixin(Publishing, Loading):
         attach(self.model, find_state(self.model, self._state_source, self.args.hub_token, near))
 
     def _refuse_unsupported(self) -> None:
-        if self.args.world_size > 1 or self.args.n_gpu > 1 or self.is_deepspeed_enabled or self.is_fsdp_enabled:
-            raise IncrementalError(
-                "IncrementalTrainer runs as one process on one device, without DeepSpeed or FSDP. "
-                "On a machine with several GPUs, pick one with CUDA_VISIBLE_DEVICES."
-            )
+        refuse_unsupported_wrappers(self)
         if not hasattr(self.model, "save_pretrained"):
             raise IncrementalError(f"Expected a Transformers or PEFT model, got {type(self.model).__name__}.")
         if any(config.is_prompt_learning for config in getattr(self.model, "peft_config", {}).values()):
@@ -111,10 +115,13 @@ class IncrementalTrainerMixin(Publishing, Loading):
             self.model = self.call_model_init(trial).to(self.args.device)
             self._find_state()
             self._task = None
-        self._check_push()
         start = time.time()
-        if isinstance(self.model, SSFNModel):
-            return self._without_steps(self._learn_in_closed_form(), start)
+        with together(self.args):
+            self._check_push()
+            self._place_model()
+            figures = self._learn_in_closed_form() if isinstance(self.model, SSFNModel) else None
+        if figures is not None:
+            return self._without_steps(figures, start)
         if self._task and self._request != (id(self.train_dataset), self.incremental):
             # The task that was interrupted is not the one that is now asked for.
             self._snapshot.restore()
@@ -122,10 +129,11 @@ class IncrementalTrainerMixin(Publishing, Loading):
         if self._task is None:
             self._snapshot, self._request = Snapshot(self.model), (id(self.train_dataset), replace(self.incremental))
         with self._undone_on_failure():
-            task = self._task = self._task or self._begin(self.train_dataset, self._setting())
-            setattr(self.model.config, MARK, f"{UNFINISHED} {task.id}")
-            mark_adapter(self.model)
-            check_resumable(resume_from_checkpoint, self.args.output_dir, self.model)
+            with together(self.args):
+                task = self._task = self._task or self._begin(self.train_dataset, self._setting())
+                setattr(self.model.config, MARK, f"{UNFINISHED} {from_main(task.id)}")
+                mark_adapter(self.model)
+                check_resumable(resume_from_checkpoint, self.args.output_dir, self.model)
             if not task.needs_loop:
                 return self._without_steps(self._finish(), start)
             with quickest_attention(self.model, self.args.bf16, task.rows.lengths.max()):
@@ -144,11 +152,19 @@ class IncrementalTrainerMixin(Publishing, Loading):
             raise IncrementalError("An SSFN head keeps all that it needs as it learns. There is nothing to prepare.")
         if self._task:
             raise IncrementalError("A task was interrupted. Finish it with `train` or `save_model` first.")
-        self._task = self._begin(self.train_dataset, replace(self._setting(), preparing=True))
         try:
-            return self._finish()
+            with together(self.args):
+                self._place_model()
+                self._task = self._begin(self.train_dataset, replace(self._setting(), preparing=True))
+                return self._finish()
         finally:
             self._task = None
+
+    def _place_model(self) -> None:
+        """`Trainer` leaves a model that it evaluates in 16 bits on the CPU until its loop starts."""
+        if (self.args.fp16_full_eval or self.args.bf16_full_eval) and not getattr(self.model, "hf_device_map", None):
+            self.model.to(self.args.device)
+        same_weights(self.model)
 
     def _setting(self) -> Setting:
         processor = self.processing_class or getattr(self.data_collator, "tokenizer", None)
@@ -164,8 +180,10 @@ class IncrementalTrainerMixin(Publishing, Loading):
         try:
             yield
         except BaseException as error:
-            # An interrupted task stays open, for `train` to go on with or `save_model` to consolidate.
-            if self._task is None or not isinstance(error, KeyboardInterrupt):
+            # An interrupted task stays open, for `train` to go on with or `save_model` to consolidate. Not so on many
+            # processes, which stop at different steps, or with shards, which are lost.
+            is_plain = self.args.world_size == 1 and not self.accelerator.is_fsdp2
+            if not (self._task and isinstance(error, KeyboardInterrupt) and is_plain):
                 self._snapshot.restore()
                 self._task = None
             raise
@@ -192,6 +210,7 @@ class IncrementalTrainerMixin(Publishing, Loading):
 
     def _watch(self, state: State | None, new: Labelled, setting: Setting, *stored: Any) -> None:
         """What both methods do before they change the model."""
+        check_same_task(state, new)
         evaluation = evaluation_rows(self.model, self.eval_dataset, self.data_collator, setting)
         self._retention = Retention(self.model, state, new, evaluation, setting, *stored)
         if unused := self.incremental.unused(isinstance(self.model, SSFNModel), new.kind):
@@ -215,7 +234,11 @@ class IncrementalTrainerMixin(Publishing, Loading):
         record = {"rows": task.size, "digest": task.digest} | task.protection.record()
         if aside := len(task.given) - len(task.new):
             record["rows_set_aside"] = aside
-        metrics = self._record(task.finish(), record | ({"prepared": True} if task.setting.preparing else {}))
+        with together(self.args):
+            # Batch norms have seen different rows, and a node may lack the best checkpoint.
+            same_weights(self.model)
+            state = same_result(self.model, task.finish())
+            metrics = self._record(state, record | ({"prepared": True} if task.setting.preparing else {}))
         self._task = self._steering = None
         vars(self).pop("_snapshot", None)
         return metrics

@@ -1,0 +1,96 @@
+"""Parameters that FSDP2 has split over the processes. Whatever belongs to a parameter is split in the same way."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed._composable_state import _module_state_mapping
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor, distribute_tensor
+
+_Layout = tuple[dict[nn.Module, type], list[tuple[dict[Any, Any], dict[Any, Any]]]]
+"""Each module's class, and the contents of its dictionaries: attributes, children, parameters and hooks."""
+
+
+def is_sharded(model: nn.Module) -> bool:
+    return any(isinstance(parameter, DTensor) for parameter in model.parameters())
+
+
+def local(values: Tensor) -> Tensor:
+    """This process's part, in the same memory."""
+    return values.detach().to_local() if isinstance(values, DTensor) else values.detach()
+
+
+def part_for(parameter: Tensor, values: Tensor) -> Tensor:
+    """Those of a parameter's `values` that go with this process's part of it, on the same device."""
+    if isinstance(parameter, DTensor) and not isinstance(values, DTensor) and values.shape == parameter.shape:
+        values = distribute_tensor(values, parameter.device_mesh, parameter.placements, src_data_rank=None).clone()
+    return local(values).to(local(parameter).device)
+
+
+def reshard(model: nn.Module) -> None:
+    """A forward pass without a backward pass leaves some parameters whole."""
+    for module in model.modules():
+        if isinstance(module, FSDPModule):
+            module.reshard()
+
+
+class WholeModel:
+    """Create it before a model is sharded. It keeps the whole parameters, and can give the model those back: its head
+    can grow, and its rows' gradients can be told apart, only when it is whole."""
+
+    def __init__(self, model: Any) -> None:
+        self._model, self._device = model, model.device
+        self._parameters = dict(model.named_parameters())
+        self._whole = _layout(model)
+
+    def park(self) -> None:
+        """Free the device of the whole parameters, once the shards exist."""
+        in_use = set(self._model.parameters())
+        for parameter in self._parameters.values():
+            if parameter not in in_use:
+                parameter.data = parameter.data.cpu()
+
+    @torch.no_grad()
+    def gather(self) -> None:
+        """Bring the whole parameters up to date. Every process must call this."""
+        reshard(self._model)
+        for name, parameter in self._parameters.items():
+            if parameter.requires_grad and isinstance(shard := self._model.get_parameter(name), DTensor):
+                parameter.copy_(shard.to(self._device).full_tensor())
+
+    @contextmanager
+    def meanwhile(self) -> Iterator[Any]:
+        """The model whole and up to date, to be saved."""
+        self.gather()
+        sharded = _layout(self._model)
+        _apply(self._whole)
+        try:
+            yield self._model
+        finally:
+            _apply(sharded)
+
+    def restore(self) -> None:
+        """Undo the sharding, without communication. The weights are those that were last gathered."""
+        # torch has no inverse of `fully_shard`, and would refuse to shard these modules for the next task.
+        for module in self._model.modules():
+            _module_state_mapping.pop(module, None)
+        _apply(self._whole)
+        self._model.to(self._device)
+
+
+def _layout(model: nn.Module) -> _Layout:
+    modules = list(model.modules())
+    held = [value for module in modules for value in (vars(module), *vars(module).values()) if isinstance(value, dict)]
+    return {module: type(module) for module in modules}, [(value, dict(value)) for value in held]
+
+
+def _apply(layout: _Layout) -> None:
+    for module, kind in layout[0].items():
+        module.__class__ = kind
+    # Refilled and not replaced, since the handles of hooks point to them.
+    for dictionary, contents in layout[1]:
+        dictionary.clear()
+        dictionary.update(contents)

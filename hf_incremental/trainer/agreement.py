@@ -1,0 +1,46 @@
+"""Keep the processes' copies of a task the same, whatever their seeds, disks and processors."""
+
+import hashlib
+import json
+from dataclasses import replace
+from typing import Any
+
+from hf_incremental.checkpoint.locate import attached, learned_labels
+from hf_incremental.checkpoint.state import State
+from hf_incremental.errors import DataError
+from hf_incremental.heads.linear import find_head, note_untrained
+from hf_incremental.processes import copy_from_main, from_main, gathered, process_count
+from hf_incremental.rows.labels import model_labels
+from hf_incremental.tasks import Labelled, task_type
+
+
+def same_weights(model: Any) -> None:
+    """Give every process the main one's. Without a seed, each has drawn its own head or adapter."""
+    if process_count() == 1:
+        return
+    has_head = not task_type(model).is_language and model.config.model_type != "ssfn"
+    learned = set(from_main(learned_labels(model, attached(model)))) if has_head else set()
+    copy_from_main([*model.parameters(), *model.buffers()])
+    if has_head and not attached(model):
+        note_untrained(model, [label for label in model_labels(model) if label not in learned])
+
+
+def check_same_task(state: State | None, rows: Labelled) -> None:
+    if process_count() == 1:
+        return
+    digest = hashlib.sha256(json.dumps([rows.lengths.tolist(), rows.targets]).encode()).digest()
+    if len(set(gathered((state and state.id, digest)))) > 1:
+        raise DataError(
+            "The processes were given different rows or checkpoints. Give each the same checkpoint, and all the rows "
+            "in the same order: the trainer shares them out."
+        )
+
+
+def same_result(model: Any, state: State) -> State:
+    """Each process has fitted a head and chosen rows, and processors of different kinds may round differently."""
+    if process_count() == 1:
+        return state
+    if state.labels:
+        copy_from_main(find_head(model).parameters())
+    # The importance is large, and the same already: it comes from one sum over the processes.
+    return replace(from_main(replace(state, importance={})), importance=state.importance)

@@ -1,0 +1,85 @@
+"""DDP, FSDP2 and mixed precision wrap a model for the training loop alone. Before and after it, the model is plain."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from transformers import TrainerCallback
+
+from hf_incremental.errors import IncrementalError
+from hf_incremental.launches import refuse_other_launches
+from hf_incremental.sharding import WholeModel, is_sharded
+from hf_incremental.trainer.tuning import replaced
+
+
+def refuse_unsupported_wrappers(trainer: Any) -> None:
+    refuse_other_launches(trainer.args)
+    fsdp = trainer.accelerator.is_fsdp2 and trainer.accelerator.state.fsdp_plugin
+    if is_sharded(trainer.model) or (fsdp and fsdp.cpu_ram_efficient_loading):
+        raise IncrementalError(
+            "Each process needs the whole model before and after the training loop. Load it without sharding, set "
+            "FSDP's `cpu_ram_efficient_loading` to false, and let the trainer shard it."
+        )
+    if trainer.args.world_size > 1 and trainer.accelerator.split_batches:
+        raise IncrementalError("`split_batches` is not supported. Divide the batch size by the number of processes.")
+
+
+class _Parking(TrainerCallback):
+    def __init__(self, whole: WholeModel) -> None:
+        self._whole = whole
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._whole.park()
+
+
+@contextmanager
+def wrapping(trainer: Any) -> Iterator[None]:
+    """Let `Trainer` wrap the model anew, and undo that afterwards."""
+    model = trainer.model
+    _unwrap(trainer, model)
+    with ExitStack() as undo:
+        if trainer.args.world_size > 1 or trainer.accelerator.is_fsdp2:
+            # As long as DDP's wrapper lives, autograd expects the head to keep its size.
+            undo.callback(trainer.accelerator.free_memory)
+        undo.callback(_unwrap, trainer, model)
+        if trainer.accelerator.is_fsdp2:
+            undo.enter_context(_sharding(trainer))
+        yield
+
+
+def _unwrap(trainer: Any, model: Any) -> None:
+    trainer.accelerator.unwrap_model(model, keep_fp32_wrapper=False)
+    # After an evaluation or an earlier task, Accelerate would take the model for wrapped, and train it without DDP.
+    vars(model).pop("_is_accelerate_prepared", None)
+    trainer.model = trainer.model_wrapped = trainer.callback_handler.model = model
+
+
+@contextmanager
+def _sharding(trainer: Any) -> Iterator[None]:
+    whole = WholeModel(trainer.model)
+    given = [list(group["params"]) for group in trainer.optimizer.param_groups] if trainer.optimizer else []
+    trainer.add_callback(parking := _Parking(whole))
+    try:
+        plugin = trainer.accelerator.state.fsdp_plugin
+        names = plugin.transformer_cls_names_to_wrap or _blocks(trainer.model)
+        with (
+            replaced(trainer, is_fsdp_enabled=True, _whole=whole),
+            replaced(plugin, transformer_cls_names_to_wrap=names),
+        ):
+            yield
+        whole.gather()
+    finally:
+        trainer.remove_callback(parking)
+        if optimizer := trainer.optimizer:
+            # The shards are gone. A user's own optimizer gets its parameters back, for the next task.
+            optimizer.state.clear()
+            for number, group in enumerate(optimizer.param_groups):
+                group["params"] = given[number] if given else []
+        whole.restore()
+
+
+def _blocks(model: Any) -> list[str]:
+    """The classes to shard one by one. Accelerate's own choice holds BERT's embeddings, which it then shards twice."""
+    blocks = [module for module in model.modules() if type(module).__name__ in (model._no_split_modules or ())]
+    embeddings = set(model.get_input_embeddings().parameters())
+    return sorted({type(block).__name__ for block in blocks if embeddings.isdisjoint(block.parameters())})

@@ -1,0 +1,121 @@
+"""Two real processes on the CPU give what one does."""
+
+import os
+import shutil
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from filelock import FileLock
+
+from hf_incremental.checkpoint.locate import attach, find_state
+from tests import tiny
+from tests.distributed import job
+from tests.distributed.scenarios import NO_DROPOUT, SCENARIOS, Place, assert_same, outcome
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        return free.getsockname()[1]
+
+
+def launch(folder, first_task):
+    tiny.load(first_task, **NO_DROPOUT).config.save_pretrained(shutil.copytree(first_task, folder / "start"))
+    tiny.rows(tiny.SECOND, 6).to_csv(folder / "rows.csv")
+    meeting = [
+        "--nproc-per-node=2",
+        "--master-addr=127.0.0.1",
+        f"--master-port={free_port()}",
+        "--local-addr=127.0.0.1",
+    ]
+    command = [sys.executable, "-m", "torch.distributed.run", *meeting, "-m", job.__name__, folder, folder / "start"]
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": socket.if_nameindex()[0][1], "CUDA_VISIBLE_DEVICES": ""}
+    with (folder / "log").open("w") as log:
+        process = subprocess.Popen(command, cwd=Path(__file__).parents[2], env=environment, stdout=log, stderr=log)
+        try:
+            (folder / "status").write_text(str(process.wait(900)))
+        finally:
+            # The launcher then ends its own processes.
+            process.terminate()
+
+
+@pytest.fixture(scope="session")
+def folder(tmp_path_factory, request):
+    """What the launch wrote. pytest's workers share one."""
+    base = tmp_path_factory.getbasetemp()
+    folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "two_processes"
+    with FileLock(f"{folder}.lock"):
+        if not folder.exists():
+            folder.mkdir()
+            launch(folder, request.getfixturevalue("first_task"))
+    assert (folder / "rank1.pt").exists(), (folder / "log").read_text()[-6000:]
+    return folder
+
+
+@pytest.fixture(scope="session")
+def ranks(folder):
+    return [torch.load(folder / f"rank{rank}.pt") for rank in (0, 1)]
+
+
+@pytest.mark.parametrize("name", SCENARIOS)
+def test_two_processes_match_one_and_each_other(ranks, tmp_path, name):
+    alone = SCENARIOS[name](Place(tmp_path))
+    for key in [name, f"sharded {name}"] if name in job.SHARDED else [name]:
+        assert_same(ranks[0][key], alone, path=key)
+        assert_same(ranks[1][key], ranks[0][key], tolerance=0, path=key)
+        assert {task["world_size"] for task in ranks[0][key].get("tasks", ())} <= {2}
+
+
+@pytest.mark.parametrize("saved", ["classifier0", "classifier1"], ids=["DDP", "FSDP2"])
+def test_a_task_learned_on_two_continues_on_one(folder, make_trainer, saved):
+    model = tiny.load(folder / "node0" / saved / "saved")
+    trainer = make_trainer(model, tiny.rows(tiny.THIRD))
+    trainer.train()
+    assert model.config.architectures == ["BertForSequenceClassification"]
+    assert [task["world_size"] for task in trainer.history] == [2, 2, 1]
+    assert tiny.accuracy(model, tiny.FIRST + tiny.SECOND + tiny.THIRD) > 0.9
+
+
+def test_a_task_learned_on_one_continues_on_two(folder, ranks, tmp_path):
+    assert_same(ranks[0]["continued"], job.continued(Place(tmp_path), folder / "start"))
+    assert [task["world_size"] for task in ranks[0]["continued"]["tasks"]] == [1, 2]
+
+
+def test_the_command_gives_the_same_checkpoint_and_speaks_once(folder, ranks):
+    assert job.command(folder / "command", folder / "start", 8)[0] == 0
+    found = []
+    for name in ("command0", "command"):
+        attach(model := tiny.load(folder / name), find_state(model))
+        found.append(outcome(model))
+    assert_same(*found)
+    assert found[0]["tasks"][-1]["world_size"] == 2
+    assert "Task 2 learned from 12 rows" in ranks[0]["command"][1]
+    assert ranks[1]["command"] == (0, "", "")
+
+
+def test_only_the_main_process_writes(folder):
+    assert (folder / "node0/classifier0/saved/incremental/manifest.json").exists()
+    assert not (folder / "command1").exists()
+    assert not [path for path in (folder / "node1").rglob("*") if path.is_file()]
+
+
+def test_processes_agree_without_a_seed_and_with_dropout(ranks):
+    assert_same(ranks[1]["unseeded"], ranks[0]["unseeded"], tolerance=0)
+    assert ranks[0]["unseeded"]["labels"] == tiny.FIRST
+
+
+@pytest.mark.parametrize(
+    ("name", "message"), [("other rows", "different rows"), ("broken pass", "out of order"), ("NaN", "NaN")]
+)
+def test_a_failure_on_one_process_undoes_the_task_on_both(ranks, name, message):
+    for error, is_unchanged in (found[name] for found in ranks):
+        assert message in error
+        assert is_unchanged
+
+
+def test_an_error_in_one_processs_step_ends_the_job(folder):
+    assert (folder / "status").read_text() != "0"
+    assert "[rank1]: RuntimeError: out of order" in (folder / "log").read_text()
