@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from hf_incremental.heads.linear import silenced
-from hf_incremental.heads.statistics import LabelStatistics
+from hf_incremental.heads.statistics import LabelStatistics, oriented
 
 STEPS = 200
 ROWS_PER_STEP = 512
@@ -13,6 +13,8 @@ LEARNING_RATE = 0.02
 WEIGHT_DECAY = 0.02
 # A label with this many rows has half of its spread from its own directions, and half from other labels'.
 TRUSTED_ROWS = 10
+# Among axes of equal variance, this decides and not the rounding errors.
+TIE_BREAK = 0.02
 
 
 def realigned_head(statistics: LabelStatistics, seed: int, has_bias: bool = True) -> tuple[Tensor, Tensor]:
@@ -25,8 +27,9 @@ def realigned_head(statistics: LabelStatistics, seed: int, has_bias: bool = True
     counts, centre = statistics.counts[learned], statistics.centre()
     whiten = statistics.whitening()
     # Along these axes the pooled residual is diagonal, so drawing from it needs no matrix product.
-    variances, axes = torch.linalg.eigh(whiten.T @ statistics.residual @ whiten / counts.sum())
-    basis = whiten @ axes
+    residual = whiten.T @ statistics.residual @ whiten / counts.sum()
+    axes = oriented(torch.linalg.eigh(residual + torch.linspace(0, TIE_BREAK, len(residual)).diag())[1].T).T
+    variances, basis = (axes * (residual @ axes)).sum(0), whiten @ axes
     fitted, offset = _fit_softmax(
         (statistics.means[learned] - centre) @ basis,
         statistics.directions[learned] @ basis / counts.sqrt()[:, None, None],

@@ -30,7 +30,7 @@ def drawn_features(statistics: LabelStatistics, seed: int) -> Tensor:
     """Stand-ins for rows of one group, in opposite pairs, so that their mean is exact."""
     variances, axes = torch.linalg.eigh(statistics.scatter() / statistics.counts[0])
     noise = torch.randn(DRAWS, len(axes), generator=torch.Generator().manual_seed(seed))
-    offsets = noise * variances.clamp(min=0).sqrt() @ axes.T
+    offsets = noise @ axes * variances.clamp(min=0).sqrt() @ axes.T
     return statistics.means[0] + torch.cat([offsets, -offsets])
 
 

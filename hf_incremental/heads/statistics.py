@@ -15,6 +15,12 @@ DRIFT_RIDGE = 0.4
 CHUNK_ROWS = 2**14
 
 
+def oriented(vectors: Tensor) -> Tensor:
+    """Each row with its largest entry positive. A solver's choice of sign flips with rounding errors, and random draws
+    along these vectors would then differ between devices, and between numbers of processes."""
+    return vectors * vectors.gather(1, vectors.abs().argmax(1, keepdim=True)).sign()
+
+
 @dataclass(frozen=True)
 class LabelStatistics:
     """A Gaussian for each of C labels over d features.
@@ -91,7 +97,7 @@ class LabelStatistics:
         variances, axes = torch.linalg.eigh(self.within())
         variances = variances.clamp(min=0)
         shrinkage += SHRINKAGE_ROWS * len(variances) / float(self.counts.sum())
-        return axes * ((1 + shrinkage) / (variances + shrinkage * variances.mean())).sqrt()
+        return axes * ((1 + shrinkage) / (variances + shrinkage * variances.mean())).sqrt() @ axes.T
 
     def add(self, features: Tensor, labels: Tensor) -> "LabelStatistics":
         """These statistics and those of more rows, whose `labels` are ids."""
@@ -118,7 +124,7 @@ class LabelStatistics:
         whiten = total.whitening()
         for label, rows in deviations.items():
             own = torch.linalg.svd(rows @ whiten, full_matrices=False).U[:, :DIRECTIONS].T @ rows
-            total.directions[label, : len(own)] = own
+            total.directions[label, : len(own)] = oriented(own)
             total.residual.addmm_(own.T, own, alpha=-1)
         return total
 
