@@ -21,7 +21,9 @@ def nearest_to_centres(candidates: Candidates, count: int, seed: int) -> Tensor:
         warnings.simplefilter("ignore", ConvergenceWarning)
         means = KMeans(count, n_init=1, random_state=seed)
         means.fit(candidates.features.numpy(), sample_weight=candidates.weights.numpy())
-    return torch.from_numpy(linear_sum_assignment(means.transform(candidates.features.numpy()).T)[1])
+    distances = torch.cdist(torch.from_numpy(means.cluster_centers_).double(), candidates.features.double())
+    # Both rows of a cluster of two are equally near. The earlier wins, whatever the rounding errors.
+    return torch.from_numpy(linear_sum_assignment(distances * torch.linspace(1, 1.001, len(candidates)))[1])
 
 
 class FractionalDataRetention(Selection):

@@ -15,7 +15,7 @@ from transformers import TrainerCallback
 from hf_incremental import IncrementalError, IncrementalTrainer, compute_fisher
 from hf_incremental.cli import main
 from tests import tiny
-from tests.distributed.scenarios import NO_DROPOUT, SCENARIOS, Place, outcome
+from tests.distributed.scenarios import NO_DROPOUT, SCENARIOS, Place, outcome, vetoed
 from tests.tiny import FIRST, SECOND
 
 SHARDED = ["classifier", "hard_shutoff", "own_loss_and_ewc", "causal_lm", "lora", "resumed"]
@@ -103,6 +103,7 @@ def run(folder, start):
     found["continued"] = continued(own("continued"), start)
     found["command"] = command(folder / f"command{rank}", start, 4)
     found["unseeded"] = unseeded(own("unseeded"), rank)
+    found["vetoed"] = vetoed(own("vetoed"))
     place, is_in_loop = own("failures"), False
     found["other rows"] = failure(place, rows.select(range(rank, len(rows), 2)))
     found["broken pass"] = failure(place, rows, breaks)

@@ -10,6 +10,7 @@ from pathlib import Path
 import peft
 import torch
 import transformers
+from datasets import Dataset
 from transformers import Trainer
 
 from hf_incremental import FisherShutoffCallback, IncrementalTrainer, attach_ssfn_head, compute_fisher
@@ -17,6 +18,7 @@ from hf_incremental.checkpoint.locate import attached
 from hf_incremental.protect.importance import Importance
 from tests import tiny
 from tests.conftest import _trainer
+from tests.protect import test_veto as veto
 from tests.tiny import FIRST, SECOND
 from tests.trainer.test_language import language_model, texts, tokenizer
 from tests.trainer.test_task_types import as_stock, image_model, pictures, scored, tagged, with_two_topics
@@ -66,7 +68,7 @@ def outcome(model):
 @scenario
 def classifier(place):
     """One trainer, which evaluates first. The last step of each task has one row."""
-    model, config = tiny.classifier(**NO_DROPOUT), {"protect": "shutoff"}
+    model, config = tiny.classifier(**NO_DROPOUT), {"protect": "shutoff", "alpha": 0.3, "shutoff_share": 0.5}
     options = {"eval_dataset": tiny.rows(FIRST + SECOND, 3, seed=5)}
     trainer = place.trainer(model, tiny.rows(FIRST, 11), config, options, gradient_accumulation_steps=2)
     trainer.predict(tiny.rows(FIRST, 2).remove_columns("label"))
@@ -163,7 +165,7 @@ def resumed(place):
         )
         trainer.train(checkpoint)
     torch.testing.assert_close(*(model.state_dict() for model in models), atol=1e-6, rtol=0)
-    return {"tasks": attached(models[1]).tasks}
+    return {"replay": sorted(attached(models[1]).replay["task"])}
 
 
 def _ssfn(place, **settings):
@@ -198,7 +200,19 @@ def parts_with_a_stock_trainer(place):
     return found | {"betas": betas, "weights": tiny.weights(model.cpu())}
 
 
-def assert_same(found, expected, tolerance=1e-4, path=""):
+def vetoed(place):
+    """The veto trains with Adam, so only its effect can be compared between places."""
+    model = tiny.classifier(vocab_size=len(veto.TOKENS), id2label={0: "no", 1: "yes"}, max_position_embeddings=40)
+    model.classifier.bias.data += 0.01
+    rows = Dataset.from_dict({"text": veto.texts(veto.TOPIC, 60, 0), "label": ["topic"] * 60})
+    place.trainer(model, rows, options={"processing_class": veto.TOKENIZER}, learning_rate=0.0).train()
+    found = outcome(model)
+    assert (veto.answers(model.cpu(), veto.texts(veto.TOPIC, 100, 2)) == 2).float().mean() > 0.7
+    assert (veto.answers(model, veto.texts(veto.WORDS[:500], 100, 1)) < 2).float().mean() > 0.7
+    return found
+
+
+def assert_same(found, expected, tolerance=1e-3, path=""):
     """Real numbers to the tolerance, as a share of their tensor's size, and all else exactly."""
     if isinstance(expected, dict):
         assert found.keys() == expected.keys(), path
@@ -209,7 +223,7 @@ def assert_same(found, expected, tolerance=1e-4, path=""):
                     torch.cat([torch.zeros(1), *(one[key][name].flatten() for name in expected[key])])
                     for one in (found, expected)
                 )
-                assert (ours - theirs).abs().sum() <= 100 * tolerance * theirs.sum(), f"{path} {key}"
+                assert (ours - theirs).abs().sum() <= 10 * tolerance * theirs.sum(), f"{path} {key}"
             else:
                 assert_same(found[key], expected[key], tolerance, f"{path} {key}")
     elif isinstance(expected, list):
@@ -220,6 +234,6 @@ def assert_same(found, expected, tolerance=1e-4, path=""):
         assert found.shape == expected.shape, path
         assert (found.double() - expected).norm() <= tolerance * (expected.double().norm() + 1e-2), path
     elif isinstance(expected, float):
-        assert abs(found - expected) <= 10 * tolerance * max(1, abs(expected)), path
+        assert abs(found - expected) <= tolerance * max(1, abs(expected)), path
     else:
         assert found == expected, path

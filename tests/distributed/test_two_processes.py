@@ -103,7 +103,8 @@ def test_only_the_main_process_writes(folder):
 
 
 def test_processes_agree_without_a_seed_and_with_dropout(ranks):
-    assert_same(ranks[1]["unseeded"], ranks[0]["unseeded"], tolerance=0)
+    for name in ("unseeded", "vetoed"):
+        assert_same(ranks[1][name], ranks[0][name], tolerance=0)
     assert ranks[0]["unseeded"]["labels"] == tiny.FIRST
 
 

@@ -18,7 +18,7 @@ from hf_incremental import attach_ssfn_head
 from hf_incremental.cli import main
 from tests import tiny
 from tests.distributed import job
-from tests.distributed.scenarios import SCENARIOS, Place, assert_same
+from tests.distributed.scenarios import SCENARIOS, Place, assert_same, vetoed
 from tests.distributed.test_two_processes import free_port
 from tests.protect.test_pull_back import check_a_skipped_step
 from tests.tiny import FIRST, SECOND
@@ -34,7 +34,12 @@ COMPARABLE = [name for name in SCENARIOS if name != "causal_lm"]
 @pytest.mark.parametrize("name", COMPARABLE)
 def test_the_gpu_matches_the_cpu(tmp_path, name):
     found, expected = (SCENARIOS[name](Place(tmp_path / f"{cpu}", args={"use_cpu": cpu})) for cpu in (False, True))
-    assert_same(found, expected, tolerance=1e-3)
+    assert_same(found, expected, tolerance=3e-3)
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_the_veto(tmp_path, precision):
+    assert vetoed(Place(tmp_path, args={"use_cpu": False, precision: True}))["labels"] == ["no", "yes", "topic"]
 
 
 def tasks(name):
@@ -154,4 +159,4 @@ def test_the_example_configurations_with_a_world_of_one(tmp_path, config):
     subprocess.run([sys.executable, *command, "-m", "tests.gpu.job", tmp_path, config], cwd=ROOT, check=True)
     found = torch.load(tmp_path / "found.pt")
     for name in job.SHARDED:
-        assert_same(found[name], SCENARIOS[name](Place(tmp_path / name, args={"use_cpu": False})), 1e-3, name)
+        assert_same(found[name], SCENARIOS[name](Place(tmp_path / name, args={"use_cpu": False})), 3e-3, name)

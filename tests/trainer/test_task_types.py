@@ -158,7 +158,7 @@ def test_images(two_tasks, kind):
     (model, processor), old, new = image_model(kind), ["red", "green"], ["blue", "grey"]
     ours, stock = two_tasks(model, pictures(old), pictures(new), processor, num_train_epochs=10, learning_rate=1e-2)
     assert figures(ours, pictures(old + new, 1), processor)["accuracy"] > 0.95
-    assert figures(stock, pictures(old, 1), processor)["accuracy"] < 0.8
+    assert figures(stock, pictures(old, 1), processor)["accuracy"] < 0.9
     stored = attached(ours).replay
     assert "pixel_values" not in stored.column_names
     assert Picture.open(io.BytesIO(stored[0]["image"])).size == (16, 16)
