@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -20,7 +20,7 @@ def is_sharded(model: nn.Module) -> bool:
 
 def local(values: Tensor) -> Tensor:
     """This process's part, in the same memory."""
-    return values.detach().to_local() if isinstance(values, DTensor) else values.detach()
+    return (values.to_local() if isinstance(values, DTensor) else values).detach()
 
 
 def part_for(parameter: Tensor, values: Tensor) -> Tensor:
@@ -59,7 +59,7 @@ class WholeModel:
         reshard(self._model)
         for name, parameter in self._parameters.items():
             if parameter.requires_grad and isinstance(shard := self._model.get_parameter(name), DTensor):
-                parameter.copy_(shard.to(self._device).full_tensor())
+                parameter.copy_(cast(DTensor, shard.to(self._device)).full_tensor())
 
     @contextmanager
     def meanwhile(self) -> Iterator[Any]:

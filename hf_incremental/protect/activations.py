@@ -41,6 +41,8 @@ class Activations:
         shares = [counts.to(device) / counts.sum().to(device) for counts in readers.values()]
         self._shares = pad_sequence(shares, batch_first=True) if shares else torch.zeros(0, 0)
         self._found: list[tuple[int, Tensor, Tensor]] = []
+        self._latest: tuple[Tensor, int, Tensor, Tensor] | None = None
+        """The latest input, its version, its sum and its patterns' weights."""
         self._note_padding(model, (), {})
         for index, name in enumerate(readers):
             layer = model.get_submodule(name)
@@ -68,7 +70,7 @@ class Activations:
         self._inputs, self._encoded = kwargs, None
         self._masks = {"source": kwargs.get(MASK)}
         self._weights: dict[Any, Tensor] = {}
-        self._latest: tuple[Tensor, int, Tensor, Tensor] | None = None
+        self._latest = None
 
     def _note_encoded(self, encoder: nn.Module, args: Any, output: Any) -> None:
         """From here on, all but the encoder's own output is padded like the targets."""

@@ -71,9 +71,8 @@ class ExactLearner(Learner):
         yield add
         # The main process has the first batch, and another may have none.
         learned = self._learned
-        self.num_inputs, expansion, like = from_main(
-            learned and (self.num_inputs, learned.expansion, learned.statistics.scatter.new_zeros(0))
-        )
+        plan: Any = learned and (self.num_inputs, learned.expansion, learned.statistics.scatter.new_zeros(0))
+        self.num_inputs, expansion, like = from_main(plan)
         self._learned = learned or RunningSum(expansion, Statistics.empty(expansion.ends[-1], like.to(self.device)))
         found = [label for labels in all_shares(taught) for label in labels]
         self.labels, self.retired = list(dict.fromkeys([*known, *found])), self.retired.difference(found)

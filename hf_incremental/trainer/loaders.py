@@ -89,7 +89,7 @@ class Loading:
             batches = getattr(loader.batch_sampler, "batch_sampler", loader.batch_sampler)
             if task is None or is_stream(dataset) or type(batches) is not BatchSampler:
                 return loader
-            order = batches.sampler
+            order: Any = batches.sampler
             if type(order) is LengthGroupedSampler:
                 # Its groups would depend on the number of processes.
                 order = self._order(np.asarray(order.lengths), len(order))
