@@ -1,5 +1,7 @@
 """Check what a state's files hold. Checksums show that they are whole, not that their author wrote sound ones."""
 
+import math
+from functools import reduce
 from typing import Any
 
 import datasets
@@ -8,9 +10,14 @@ import torch
 from pyarrow import compute, parquet
 from torch import Tensor
 
+from hf_incremental.heads.linear import find_head
 from hf_incremental.heads.statistics import DIRECTIONS
+from hf_incremental.rows.media import KINDS
+from hf_incremental.rows.padding import IGNORED
+from hf_incremental.rows.stored import NOTES
+from hf_incremental.tasks import TASK_TYPES
 
-_MEDIA = ("image", "audio")
+_TOKEN_TARGETS = ("token-classification", "causal-lm", "masked-lm")
 _NUMERIC = ("weight", "task", "held_out", "input_ids", "token_type_ids", "attention_mask", "pixel_values")
 
 
@@ -21,7 +28,7 @@ def read_rows(content: bytes) -> datasets.Dataset:
     for column in table.schema:
         kind = _item_type(column.type)
         is_number = pa.types.is_integer(kind) or pa.types.is_floating(kind) or kind in (pa.bool_(), pa.null())
-        if column.name in _MEDIA:
+        if column.name in KINDS:
             _require(kind in (pa.binary(), pa.large_binary(), pa.null()), f"{column.name!r} holds {kind}, not bytes")
         else:
             is_text = kind in (pa.string(), pa.large_string()) and column.name not in _NUMERIC
@@ -37,18 +44,63 @@ def check_settings(settings: dict[str, Any]) -> None:
         _require(budget is None or (isinstance(budget, int) and budget > 0), f"its setting {name!r} is not a count")
 
 
-def check_rows(rows: datasets.Dataset, task: str, labels: list[str], model: Any) -> None:
-    columns = set(rows.column_names)
-    _require(bool(columns - {"label", "labels", "weight", "task", "held_out"}), "it has no column of inputs")
-    if task == "classification":
-        _require(columns >= {"label", "weight"}, "it lacks the column 'label' or 'weight'")
-        _require(set(rows["label"][:]) <= set(labels), "a row's label is not one of the manifest's")
-    if "weight" in columns:
-        _require(all(weight is not None and 0 <= weight < 2**63 for weight in rows["weight"][:]), "a weight is unsound")
-    if "input_ids" in columns and (ids := compute.list_flatten(rows.with_format("arrow")["input_ids"][:])):
-        tokens, found = model.config.get_text_config().vocab_size, compute.min_max(ids).as_py()
-        fits = pa.types.is_integer(ids.type) and not ids.null_count and 0 <= found["min"] <= found["max"] < tokens
-        _require(fits, f"its input_ids are not among the model's {tokens:,} tokens")
+def check_labels(task: str, labels: list[str], model: Any) -> None:
+    fitting = [kind.flag for kind in TASK_TYPES if kind.is_language != bool(labels)]
+    _require(task in fitting, f"it has {len(labels):,} labels for the task type {task!r}")
+    _require(not labels or len(labels) <= find_head(model).out_features, "it has more labels than the model outputs")
+
+
+def check_rows(rows: datasets.Dataset, task: str, labels: list[str], tasks: int, model: Any) -> None:
+    """`task` is the task type, and `tasks` the number of tasks learned."""
+    table, target = rows.with_format("arrow")[:], "label" if labels else "labels"
+    for name in (target, "weight", "task", "held_out"):
+        _require(name in table.column_names and not table[name].null_count, f"a row lacks the column {name!r}")
+    inputs = [table[name].is_valid() for name in table.column_names if name not in (*NOTES, "labels")]
+    _require(bool(inputs) and compute.all(reduce(compute.or_, inputs)).as_py(), "a row has no inputs")
+    _require(table["held_out"].type == pa.bool_(), "'held_out' is not true or false")
+    _require(all(type(one) is int and 0 <= one <= tasks for one in rows["task"][:]), f"a 'task' is not 0 to {tasks}")
+    _require(all(_is_number(one) and 0 <= one < 2**63 for one in rows["weight"][:]), "a weight is unsound")
+    if labels:
+        _check_targets(table["label"].to_pylist(), task, labels)
+    _check_tokens(table, model.config.get_text_config(), target)
+    # Targets and segments that go token by token.
+    paired = ["token_type_ids", *([target] if task in _TOKEN_TARGETS else [])]
+    for name in set(paired).intersection(table.column_names if "input_ids" in table.column_names else ()):
+        same = compute.equal(*(compute.list_value_length(table[one]) for one in (name, "input_ids")))
+        _require(compute.all(same, min_count=0).as_py(), f"a row's {name!r} and 'input_ids' differ in length")
+
+
+def _check_targets(targets: list[Any], task: str, labels: list[str]) -> None:
+    if task != "classification":
+        _require(all(isinstance(target, list) for target in targets), "a row's label is not a list")
+    values = targets if task == "classification" else [value for target in targets for value in target]
+    if task == "regression":
+        fits = all(len(target) == len(labels) for target in targets) and all(map(_is_number, values))
+        _require(fits, f"a row's label is not a list of {len(labels)} finite numbers")
+        return
+    known = {*labels, *([None] if task == "token-classification" else [])}
+    _require(
+        all(not isinstance(one, list) and one in known for one in values), "a row's label is not one of the manifest's"
+    )
+
+
+def _check_tokens(table: pa.Table, config: Any, target: str) -> None:
+    """An id beyond an embedding would stop the next task, on a GPU without a word of why."""
+    tokens = getattr(config, "vocab_size", None)
+    limits = {
+        "input_ids": tokens,
+        "token_type_ids": getattr(config, "type_vocab_size", None),
+        "labels": target == "labels" and (getattr(config, "decoder_vocab_size", None) or tokens),
+    }
+    for name, limit in limits.items():
+        if limit and name in table.column_names and len(ids := compute.list_flatten(table[name])):
+            found = set(compute.unique(ids).to_pylist()) - ({IGNORED} if name == "labels" else set())
+            fits = all(type(one) is int and 0 <= one < limit for one in found)
+            _require(fits, f"its {name} are not among the model's {limit:,}")
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and math.isfinite(value)
 
 
 def check_importance(tensors: dict[str, Tensor], model: Any) -> None:
@@ -73,7 +125,8 @@ def check_statistics(tensors: dict[str, Tensor]) -> None:
 def check_label_statistics(tensors: dict[str, Tensor], labels: int, width: int) -> None:
     """Each label's count, and any Gaussians: one for each label, or one for all rows under a prefix."""
     shapes: dict[str, tuple[int, ...]] = {"counts": (labels,)}
-    for prefix in (name.removesuffix("means") for name in tensors if name.endswith("means")):
+    gaussians = (name for name in tensors if "." in name or name in ("means", "directions", "residual"))
+    for prefix in {name[: name.rfind(".") + 1] for name in gaussians}:
         count = 1 if prefix else labels
         parts = {"counts": (count,), "means": (count, width), "directions": (count, DIRECTIONS, width)}
         shapes |= {prefix + name: shape for name, shape in (parts | {"residual": (width, width)}).items()}
@@ -81,7 +134,7 @@ def check_label_statistics(tensors: dict[str, Tensor], labels: int, width: int) 
         found = tuple(tensors[name].shape) if name in tensors else None
         _require(found == shape, f"{name} has the shape {found}, not {shape}")
         _require(tensors[name].is_floating_point(), f"{name} holds {tensors[name].dtype}")
-    _require(bool((tensors["counts"] >= 0).all()), "a count is negative")
+        _require(not name.endswith("counts") or bool((tensors[name] >= 0).all()), "a count is negative")
 
 
 def _item_type(kind: pa.DataType) -> pa.DataType:

@@ -5,6 +5,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+from hf_incremental.checkpoint.history import is_sound_history
 from hf_incremental.errors import CheckpointError
 
 FORMAT_VERSION = 1
@@ -58,7 +59,7 @@ def _malformed(manifest: dict[str, Any]) -> str | None:
     sound = {
         "method": manifest["method"] in ("finetune", "ssfn"),
         "labels": len(set(manifest["labels"])) == len(manifest["labels"]),
-        "tasks": all(isinstance(task.get("rows"), int) for task in manifest["tasks"]),
+        "tasks": is_sound_history(manifest["tasks"], manifest["method"] == "ssfn"),
         "fingerprint": manifest["fingerprint"]
         and all(e.partition(":")[0].isdecimal() for e in manifest["fingerprint"]),
         "ssfn": manifest["method"] != "ssfn"

@@ -77,6 +77,7 @@ class State:
         if self.method == "finetune":
             with _unsound(place, MANIFEST):
                 contents.check_settings(self.settings)
+                contents.check_labels(self.task, self.labels, model)
         with _unsound(place, IMPORTANCE):
             contents.check_importance(self.importance, model)
         with _unsound(place, STATISTICS):
@@ -85,7 +86,7 @@ class State:
                 contents.check_label_statistics(self.statistics, len(self.labels), find_head(model).in_features)
         if self.replay is not None:
             with _unsound(place, REPLAY):
-                contents.check_rows(self.replay, self.task, self.labels, model)
+                contents.check_rows(self.replay, self.task, self.labels, len(self.tasks), model)
 
     def write(self, model_folder: Path) -> None:
         """`model_folder` holds the model's own files, and nothing else."""

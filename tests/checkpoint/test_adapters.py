@@ -16,6 +16,7 @@ from hf_incremental.checkpoint.save import save_checkpoint
 from hf_incremental.checkpoint.state import State
 from hf_incremental.rows.labels import model_labels
 from tests import tiny
+from tests.histories import entry
 from tests.tiny import FIRST, SECOND
 
 ROWS = tiny.rows(FIRST, 2)
@@ -31,7 +32,7 @@ def taught(model, labels, tasks=1):
         for parameter in filter(lambda parameter: parameter.requires_grad, model.parameters()):
             parameter.normal_(std=0.1)
     task = "classification" if labels else "causal-lm"
-    history = [{"rows": 1, "world_size": 1}] * tasks
+    history = [entry(None)] * tasks
     attach(model, State("finetune", task, labels, asdict(IncrementalConfig()), history, fingerprint(model)))
     return model
 

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import datasets
 import pyarrow as pa
@@ -9,6 +10,7 @@ import pytest
 import torch
 from pyarrow import parquet
 from safetensors.torch import load_file, save_file
+from transformers import AutoModelForSequenceClassification
 
 from hf_incremental import CheckpointError
 from hf_incremental.checkpoint.containment import check_model
@@ -16,6 +18,8 @@ from hf_incremental.checkpoint.locate import find_state, read_manifest
 from hf_incremental.checkpoint.manifest import file_checksum, sealed
 from hf_incremental.hub.parcel import Parcel
 from tests import tiny
+from tests.checkpoint.stored import LOADERS
+from tests.histories import entry
 
 
 @pytest.fixture
@@ -88,6 +92,7 @@ def test_a_file_of_another_kind_is_named(folder, name):
         ("input_ids", [2, 10**6], "not among the model's"),
         ("label", "unheard of", "not one of the manifest's"),
         ("weight", float("nan"), "weight"),
+        ("token_type_ids", [7], "not among the model's"),
     ],
 )
 def test_unsound_rows_are_named(folder, column, cell, message):
@@ -98,6 +103,81 @@ def test_unsound_rows_are_named(folder, column, cell, message):
     reseal(folder)
     with pytest.raises(CheckpointError, match=rf"replay\.parquet cannot be used: .*{message}"):
         find_state(tiny.load(folder))
+
+
+def stored_copy(name, tmp_path):
+    folder = shutil.copytree(Path(__file__).with_name("format_1") / name, tmp_path / name)
+    return folder, LOADERS.get(name, AutoModelForSequenceClassification).from_pretrained(folder)
+
+
+@pytest.mark.parametrize(
+    ("name", "column", "change", "message"),
+    [
+        *(("regression", column, None, f"lacks the column '{column}'") for column in ("task", "held_out", "weight")),
+        ("causal-lm", "labels", None, "lacks the column 'labels'"),
+        ("classification", "input_ids", lambda _: None, "no inputs"),
+        ("images", "image", lambda _: None, "no inputs"),
+        ("multi-label", "task", lambda _: 2, "not 0 to 1"),
+        ("multi-label", "task", lambda _: -1, "not 0 to 1"),
+        ("multi-label", "label", lambda _: ["unheard of"], "not one of the manifest's"),
+        ("multi-label", "label", lambda _: "apple", "not a list"),
+        ("regression", "label", lambda _: [1.0, 2.0], "1 finite numbers"),
+        ("regression", "label", lambda _: [float("nan")], "1 finite numbers"),
+        ("token-classification", "label", lambda tags: ["B-x"] * len(tags), "not one of the manifest's"),
+        ("token-classification", "label", lambda tags: tags[1:], "differ in length"),
+        ("causal-lm", "labels", lambda ids: [*ids[1:], 10**6], "labels are not among"),
+        ("causal-lm", "labels", lambda ids: [*ids[1:], -1], "labels are not among"),
+        ("causal-lm", "labels", lambda ids: ids[1:], "differ in length"),
+    ],
+)
+def test_unsound_rows_of_every_task_type_are_named(tmp_path, name, column, change, message):
+    folder, model = stored_copy(name, tmp_path)
+    table = parquet.read_table(path := folder / "incremental" / "replay.parquet")
+    rest = table.drop_columns(column)
+    parquet.write_table(
+        rest.append_column(column, [list(map(change, table[column].to_pylist()))]) if change else rest, path
+    )
+    reseal(folder)
+    with pytest.raises(CheckpointError, match=rf"replay\.parquet cannot be used: .*({message})"):
+        find_state(model)
+
+
+@pytest.mark.parametrize(("name", "message"), [("pooled.means", "shape None"), ("pooled.counts", "negative")])
+def test_unsound_pooled_statistics_are_named(tmp_path, name, message):
+    folder, model = stored_copy("regression", tmp_path)
+    path = folder / "incremental" / "statistics.safetensors"
+    tensors = {key: values.clone() for key, values in load_file(path).items()}
+    taken = tensors.pop(name)
+    save_file(tensors | ({name: -taken} if message == "negative" else {}), path)
+    reseal(folder)
+    with pytest.raises(CheckpointError, match=rf"statistics\.safetensors cannot be used: .*{message}"):
+        find_state(model)
+
+
+@pytest.mark.parametrize("changes", [{"labels": []}, {"labels": [*tiny.FIRST, "more"]}, {"task": "ranking"}])
+def test_labels_that_fit_neither_task_type_nor_head_are_named(folder, changes):
+    reseal(folder, **changes)
+    with pytest.raises(CheckpointError, match=r"manifest\.json cannot be used: it has .*labels"):
+        find_state(tiny.load(folder))
+
+
+@pytest.mark.parametrize(
+    "task",
+    [
+        {"rows": 1, "world_size": 1},
+        entry({2: (None, 0.5)}),
+        entry({1: (None, "high")}),
+        entry({1: (None, 0.5)}, measure="<b>"),
+        entry(None, labels_added=None),
+        entry(None, evaluation={"accuracy": 0.5}),
+        entry(None, shutoff={"alpha": 0.1, "share": 0.5, "layers": {"a": "b"}}),
+    ],
+)
+def test_a_history_that_no_report_or_task_could_use_is_named(folder, task):
+    reseal(folder, tasks=[entry({1: (None, 0.5)})])
+    reseal(folder, tasks=[task])
+    with pytest.raises(CheckpointError, match="'tasks' is missing or malformed"):
+        read_manifest(str(folder))
 
 
 def test_a_files_metadata_cannot_turn_text_into_a_path(folder):
