@@ -4,15 +4,17 @@ import argparse
 import json
 from typing import Any, TextIO
 
+from hf_incremental.checkpoint.layout import MARK
 from hf_incremental.checkpoint.locate import find_state, learned_labels
 from hf_incremental.cli import gate
 from hf_incremental.cli.data import read_rows
 from hf_incremental.cli.models import ModelSource
 from hf_incremental.cli.summary import figure, tell
-from hf_incremental.errors import IncrementalError
+from hf_incremental.errors import CheckpointError, IncrementalError
+from hf_incremental.report.content import finite
 from hf_incremental.rows.encoding import cut_note
 from hf_incremental.rows.labels import model_labels
-from hf_incremental.tasks import labelled, rows_of, task_type
+from hf_incremental.tasks import Labelled, labelled, rows_of, task_type
 
 
 def run(arguments: argparse.Namespace, results: TextIO) -> int:
@@ -35,14 +37,20 @@ def run(arguments: argparse.Namespace, results: TextIO) -> int:
                 f"The baseline does {_does(old_model)}, and the model {_does(model)}. Give --baseline an earlier "
                 "model of the same task type."
             )
-        # Outputs that never had rows must not count: learning them would hide a fall on the others.
-        old = [] if kind.is_language else learned_labels(old_model, None if baseline.is_ssfn else find_state(old_model))
+        old = _old_labels(baseline, old_model) if kind.has_labels else []
+        if kind.is_language:
+            dataset, collator = read_rows(arguments.data, arguments, old_model, old_processor, [])
         old_rows = labelled(old_model, rows_of(old_model, dataset, old_processor, collator))
+        if kind.is_language and _tokens(old_rows) != _tokens(rows):
+            raise IncrementalError(
+                "The baseline and the model cut --data into different tokens, so their losses cannot be compared. Give "
+                "--baseline a model with the same tokenizer, and a --max-length that both can take."
+            )
         before = kind.measure(old_rows.outcomes(old_model, "Evaluating the baseline"), old_rows.targets, old)
         comparison = gate.compare(before, kind.measure(outcomes, rows.targets, old), arguments.max_drop)
     if arguments.json:
         compared = {"comparison": comparison.as_json()} if comparison else {}
-        print(json.dumps(figures | {"rows_with_unknown_label": unknown} | compared), file=results)
+        print(json.dumps(finite(figures) | {"rows_with_unknown_label": unknown} | compared), file=results)
     else:
         print(": ".join(figure(figures)), file=results)
         if unknown:
@@ -50,6 +58,22 @@ def run(arguments: argparse.Namespace, results: TextIO) -> int:
         if comparison:
             print(comparison, file=results)
     return comparison.status if comparison else 0
+
+
+def _old_labels(baseline: ModelSource, model: Any) -> list[str]:
+    """Outputs that never had rows must not count: learning them would hide a fall on the others."""
+    try:
+        return learned_labels(model, None if baseline.is_ssfn else find_state(model))
+    except CheckpointError as error:
+        cause = str(error).splitlines()[0]
+        raise CheckpointError(
+            f"{cause}\nOnly the baseline's state tells which of its labels it has learned. Give --baseline a whole "
+            f"checkpoint, or remove {MARK} from its configuration to count all of its labels."
+        ) from None
+
+
+def _tokens(rows: Labelled) -> list[list[int]]:
+    return [row["labels"].tolist() for row in rows.rows.unpadded(range(len(rows)))]
 
 
 def _does(model: Any) -> str:

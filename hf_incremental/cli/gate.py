@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from hf_incremental.errors import DataError, IncrementalError
+from hf_incremental.metrics.transfer import main_measure
+from hf_incremental.report.content import finite
 
 FAILED = 1
 _NAMES = {"f1": "F1 on the baseline's labels", "accuracy": "Accuracy on the baseline's labels", "loss": "Loss"}
@@ -38,9 +40,8 @@ class Comparison:
         return FAILED if self.passed is False else 0
 
     def as_json(self) -> dict[str, Any]:
-        numbers = {"baseline": self.baseline, "model": self.model, "drop": self.drop}
-        finite = {name: value if math.isfinite(value) else None for name, value in numbers.items()}
-        return {"measure": self.measure, "rows": self.rows, **finite, "max_drop": self.max_drop, "passed": self.passed}
+        names = ("measure", "rows", "baseline", "model", "drop", "max_drop", "passed")
+        return finite({name: getattr(self, name) for name in names})
 
     def __str__(self) -> str:
         is_loss = self.measure == "loss"
@@ -68,11 +69,11 @@ def check_flags(baseline: str | None, max_drop: float | None) -> None:
 
 def compare(baseline: Mapping[str, Any], model: Mapping[str, Any], max_drop: float | None) -> Comparison:
     """Both sets of figures are from the same rows, with the baseline's labels as the old ones."""
-    measure = _measure(baseline)
-    if measure != _measure(model):
+    measure = main_measure(baseline)
+    if measure is None or measure != main_measure(model):
         raise IncrementalError(
-            f"The baseline is measured by {measure}, and the model by {_measure(model)}. Give --baseline an earlier "
-            "model of the same task type."
+            f"The baseline is measured by {measure}, and the model by {main_measure(model)}. Give --baseline an "
+            "earlier model of the same task type."
         )
     group = "" if measure == "loss" else "old_"
     key = group + measure
@@ -88,7 +89,3 @@ def compare(baseline: Mapping[str, Any], model: Mapping[str, Any], max_drop: flo
             f"No model could fail --max-drop {max_drop:g}. It is a fraction: for a fall of two points, give 0.02."
         )
     return Comparison(measure, model.get(f"{group}rows"), baseline[key], model[key], max_drop)
-
-
-def _measure(figures: Mapping[str, Any]) -> str:
-    return next(measure for measure in _NAMES if measure in figures)

@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 
 History = Sequence[Mapping[str, Any]]
 SET_ASIDE = "rows set aside"
+MEASURES = {"f1": "F1", "accuracy": "accuracy", "loss": "loss"}
+"""Their names in a text. Of several, the first counts: most of a tagger's accuracy is on words that are no entity."""
 
 
 class Score(NamedTuple):
@@ -21,6 +23,11 @@ class Score(NamedTuple):
     after: float
     rows: int
     source: str
+
+
+def main_measure(figures: Mapping[str, Any]) -> str | None:
+    """Which of an evaluation's figures its task type is judged by."""
+    return next((measure for measure in MEASURES if measure in figures), None)
 
 
 def measure_of(history: History) -> str | None:
@@ -54,10 +61,11 @@ def gains(history: History) -> dict[int, list[float]]:
     rows. On unchanging rows they add up to R[T][j] − R[j][j]. A task with an unknown gain is left out.
     """
     scores, sign = recorded_scores(history), -1 if measure_of(history) == "loss" else 1
+    prepared = {number for number, entry in enumerate(history, 1) if entry.get("prepared")}
     found = {}
     for task in scores.get(len(history), {}):
         column = {learned: row[task] for learned, row in scores.items() if task in row}
-        if steps := _steps(task, column):
+        if steps := _steps(task, column, prepared):
             found[task] = [sign * step for step in steps]
     return found
 
@@ -84,12 +92,16 @@ def transfer_figures(history: History) -> dict[str, float]:
     return figures
 
 
-def _steps(task: int, column: Mapping[int, Score]) -> list[float]:
+def _steps(task: int, column: Mapping[int, Score], prepared: set[int]) -> list[float]:
+    """`prepare` changes no weight, so its entries neither gain anything nor leave a gap."""
     steps, reached, last = [], task, column.get(task)
     for learned, score in column.items():
         if learned <= task:
             continue
-        if learned == reached + 1 and score.before is not None:
+        adjacent = prepared.issuperset(range(reached + 1, learned))
+        if adjacent and learned in prepared:
+            steps.append(0.0)
+        elif adjacent and score.before is not None:
             steps.append(score.after - score.before)
         elif last and last.source == score.source == SET_ASIDE and last.rows == score.rows:
             # Only rows that the checkpoint stores are known to be the same across a gap.

@@ -6,16 +6,28 @@ from math import isclose, isfinite
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from hf_incremental.metrics.transfer import Score, accuracy_matrix, gains, measure_of, recorded_scores, transfer_figures
+from hf_incremental.metrics.transfer import (
+    MEASURES,
+    SET_ASIDE,
+    Score,
+    accuracy_matrix,
+    gains,
+    measure_of,
+    recorded_scores,
+    transfer_figures,
+)
 
-MEASURES = {"accuracy": "accuracy", "f1": "F1", "loss": "loss"}
 ABSENT = "-"
 # How far another device or precision may move a score, relatively.
 JITTER = 0.005
+ROWS_BY_LABEL = "With each task, give such rows of the old and the new data as --eval, or as eval_dataset in Python."
+ROWS_SET_ASIDE = (
+    "Without labels, evaluation rows belong to no task and are only scored together. Each task's own score needs rows "
+    "set aside, which takes fine-tuning with replay."
+)
 HOW_TO_MEASURE = (
-    "Retention is measured only on rows that were not trained on. With each task, give such rows of the old and the "
-    "new data as --eval, or as eval_dataset in Python. To check a model now, run: hf-incremental evaluate --model NEW "
-    "--baseline OLD --data ROWS"
+    "Retention is measured only on rows that were not trained on. {} To check a model now, run: hf-incremental "
+    "evaluate --model NEW --baseline OLD --data ROWS"
 )
 
 
@@ -38,14 +50,16 @@ class Report:
     def __init__(self, name: str, manifest: Mapping[str, Any]) -> None:
         self.name, self._manifest, self.history = name, manifest, manifest["tasks"]
         self.measure, self.scores = measure_of(self.history), recorded_scores(self.history)
-        self.is_loss = self.measure == "loss"
+        # A regression's outputs have names too.
+        self.labels = [] if manifest["task"] == "regression" else manifest["labels"]
+        self.is_loss = self.measure == "loss" if self.measure else not self.labels
         self.measure_name = MEASURES.get(self.measure or "", "score")
         self.learned = range(1, len(self.history) + 1)
         self.columns = range(0 if any(0 in row for row in self.scores.values()) else 1, self.learned.stop)
 
     def as_json(self) -> dict[str, Any]:
         tasks = [{"task": number} | entry for number, entry in enumerate(self.history, 1)]
-        return _finite(
+        return finite(
             {"model": self.name, "method": self._manifest["method"], "task_type": self._manifest["task"]}
             | {"measure": self.measure, "figures": transfer_figures(self.history)}
             | {"matrix": accuracy_matrix(self.history), "tasks": tasks, "notes": self.notes()}
@@ -56,7 +70,7 @@ class Report:
 
     def description(self) -> str:
         method = "the SSFN head" if self._manifest["method"] == "ssfn" else "fine-tuning"
-        labels = [_counted(len(self._manifest["labels"]), "label")] if self._manifest["labels"] else []
+        labels = [_counted(len(self.labels), "label")] if self.labels else []
         return ", ".join([self._manifest["task"], *labels, f"{_counted(len(self.history), 'task')} by {method}"])
 
     def figures(self) -> list[Figure]:
@@ -92,7 +106,7 @@ class Report:
         return (
             f"Scores are {self.measure_name}{unit}. Old is the mean over earlier tasks, before and after the task. "
             "Learned is the task's own score just after it, and Now is its latest."
-        )
+        ) + " Eval is the loss on all of the task's evaluation rows." * ("Eval after" in self.task_table())
 
     def lost_labels(self) -> dict[int, list[LostLabel]]:
         """For each task that compared labels, those that fell, the worst first."""
@@ -106,19 +120,21 @@ class Report:
 
     def shutoff(self) -> dict[str, Any] | None:
         """Of the latest task that used it."""
-        used = [{"task": n} | entry["shutoff"] for n, entry in enumerate(self.history, 1) if entry.get("shutoff")]
+        used = [entry["shutoff"] | {"task": n} for n, entry in enumerate(self.history, 1) if entry.get("shutoff")]
         return used[-1] if used else None
 
     def notes(self) -> list[str]:
         """What failed or is missing, and what a reader could misread."""
         notes, last = [], self.scores.get(len(self.history), {})
+        advice = HOW_TO_MEASURE.format(ROWS_BY_LABEL if self.labels else ROWS_SET_ASIDE)
         limits = {number: entry.get("forgetting") or {} for number, entry in enumerate(self.history, 1)}
         if exceeded := [number for number, limit in limits.items() if limit.get("held") is False]:
             notes.append(f"The limit on forgetting was exceeded in {_tasks(exceeded)}.")
         if unmeasured := [number for number in self.learned if number not in self.scores]:
-            notes.append(f"Nothing was measured in {_tasks(unmeasured)}. {HOW_TO_MEASURE}")
+            what = "Nothing was measured" if self.labels else "No task was scored on its own"
+            notes.append(f"{what} in {_tasks(unmeasured)}. {advice}")
         if last and (absent := [task for task in self.columns if task not in last]):
-            how = "" if unmeasured else f" {HOW_TO_MEASURE}"
+            how = "" if unmeasured else f" {advice}"
             notes.append(f"The figures leave out {_tasks(absent)}, for lack of rows to measure on.{how}")
         if broken := sorted(last.keys() - {len(self.history)} - gains(self.history).keys()):
             notes.append(f"Forgetting and backward transfer leave out {_tasks(broken)}, where scores have a gap.")
@@ -143,18 +159,23 @@ class Report:
         row, last = self.scores.get(number, {}), self.scores.get(len(self.history), {})
         old = [(one.before, one.after) for task, one in row.items() if task < number and one.before is not None]
         before, after = map(fmean, zip(*old, strict=True)) if old else (None, None)
-        rows = sum(one.rows for one in row.values())
+        # F1 scores every task on all evaluation rows.
+        shared = self.measure == "f1" and any(one.source != SET_ASIDE for one in row.values())
+        rows = (max if shared else sum)(one.rows for one in row.values())
+        evaluation = entry.get("evaluation", {})
         return {
             "Task": f"{number}{' (prepared)' if entry.get('prepared') else ''}",
             "Rows": f"{entry['rows']:,}",
-            "New labels": f"{len(entry['labels_added']):,}" if self._manifest["labels"] else ABSENT,
+            "New labels": f"{len(entry['labels_added']):,}" if self.labels else ABSENT,
             "Rows kept": f"{entry['replay_rows']:,}",
             "Old before": self.score(before),
             "Old after": self.score(after),
             "Learned": self.score(row[number].after if number in row else None),
             "Now": self.score(last[number].after if number in last else None),
+            "Eval before": self.score(evaluation.get("loss_before")),
+            "Eval after": self.score(evaluation.get("loss")),
             "Limit": _limit(entry.get("forgetting") or {}),
-            "Measured on": f"{rows:,} {entry['retention']['source']}" if row else "nothing",
+            "Measured on": f"{rows:,} {entry['retention']['source']}" if row else _evaluated(evaluation),
         }
 
 
@@ -167,6 +188,10 @@ def _differ(earlier: Score, later: Score, adjacent: bool) -> bool:
 def _lost_label(label: Mapping[str, Any]) -> LostLabel:
     confusions = sorted(label["confused_with"].items(), key=lambda pair: -pair[1])
     return LostLabel(label["label"], label["rows"], label["before"], label["after"], confusions)
+
+
+def _evaluated(evaluation: Mapping[str, Any]) -> str:
+    return f"{evaluation['rows']:,} evaluation rows" if "loss" in evaluation else "nothing"
 
 
 def _limit(forgetting: Mapping[str, Any]) -> str:
@@ -187,10 +212,10 @@ def _tasks(numbers: Iterable[int]) -> str:
     return f"task{'s' * (not spans.isdecimal())} {spans}"
 
 
-def _finite(value: Any) -> Any:
+def finite(value: Any) -> Any:
     """JSON has no NaN."""
     if isinstance(value, dict):
-        return {key: _finite(item) for key, item in value.items()}
+        return {key: finite(item) for key, item in value.items()}
     if isinstance(value, list):
-        return [_finite(item) for item in value]
+        return [finite(item) for item in value]
     return None if isinstance(value, float) and not isfinite(value) else value

@@ -62,7 +62,8 @@ def _shutoff(report: Report) -> Iterator[str]:
     if shutoff := report.shutoff():
         shares = (shutoff.get("layers") or {}).values()
         spread = f", from {min(shares):.0%} to {max(shares):.0%} of a layer" if shares else ""
-        yield f"Shut-off held {shutoff['share']:.0%} of the weights in task {shutoff['task']}{spread}."
+        held = f"{shutoff['share']:.0%} of the weights with any importance"
+        yield f"In task {shutoff['task']}, shut-off held {held}{spread}."
 
 
 def _short(label: str) -> str:

@@ -1,5 +1,7 @@
 import json
 import math
+import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -8,7 +10,11 @@ from datasets import Dataset
 from hf_incremental import IncrementalError, add_labels
 from hf_incremental.cli.gate import compare
 from tests import tiny
+from tests.checkpoint import stored
+from tests.cli.test_task_types import saved
 from tests.tiny import FIRST, SECOND
+from tests.trainer import test_language as language
+from tests.trainer import test_task_types as heads
 
 
 def scored(value, measure="accuracy"):
@@ -117,3 +123,51 @@ def test_a_regression_is_gated_by_its_squared_error(command, write, tmp_path, st
 def test_unsound_flags_are_refused_before_a_model_is_loaded(command, flags):
     done = command("evaluate", "--model", "./absent", "--data", "absent.csv", *flags)
     assert (done.status, "--max-drop" in done.err or "--baseline" in done.err) == (2, True)
+
+
+@pytest.mark.parametrize("task", ["multi-label", "token-classification", "regression", "causal-lm"])
+def test_each_task_type_passes_against_itself(command, write, task):
+    folder, rows = Path(stored.__file__).with_name("format_1") / task, stored.KINDS[task][1](FIRST)
+    data = write("test.jsonl", rows.select_columns("text") if task == "causal-lm" else rows)
+    done = command("evaluate", "--model", folder, "--baseline", folder, "--data", data, "--max-drop", 0, "--json")
+    comparison = json.loads(done.out)["comparison"]
+    assert (comparison["measure"], comparison["passed"]) == (
+        "loss" if task in ("regression", "causal-lm") else "f1",
+        True,
+    )
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "bert", "t5"])
+def test_losses_are_compared_only_on_the_same_tokens(command, write, tmp_path, kind):
+    model, tokenizer = language.language_model(kind), language.tokenizer()
+    old = saved(model, tokenizer, tmp_path / "old")
+    tokenizer.add_tokens(["zebra"])
+    model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
+    gated = ("evaluate", "--model", saved(model, tokenizer, tmp_path / "new"), "--baseline", old, "--data")
+    for word, status in (("boata", 0), ("zebra", 2)):
+        texts = [f"{word} {word} {word} {one}" for one in tiny.FILLERS]
+        done = command(
+            *gated,
+            write(
+                "test.csv", Dataset.from_dict({"text": texts} | {"label": texts} if kind == "t5" else {"text": texts})
+            ),
+        )
+        assert (done.status, "different tokens" in done.err) == (status, bool(status)), done.err
+
+
+def test_a_loss_that_is_no_number_is_still_json(command, write, tmp_path):
+    model = tiny.classifier(id2label={0: "stars"}, problem_type="regression")
+    model.classifier.bias.data.fill_(math.inf)
+    data = write("stars.csv", heads.scored(FIRST))
+    done = command("evaluate", "--model", saved(model, tiny.tokenizer(), tmp_path / "broken"), "--data", data, "--json")
+    assert json.loads(done.out)["loss"] is None
+
+
+def test_a_baseline_without_its_state_gets_advice_that_works(command, write, first_task, tmp_path):
+    old = shutil.copytree(first_task, tmp_path / "old", ignore=shutil.ignore_patterns("incremental"))
+    gated = ("evaluate", "--model", first_task, "--baseline", old, "--data", write("test.csv", tiny.rows(FIRST, 3)))
+    assert "remove incremental_state_id" in command(*gated).err
+    config = json.loads((old / "config.json").read_text())
+    del config["incremental_state_id"]
+    (old / "config.json").write_text(json.dumps(config))
+    assert command(*gated).status == 0

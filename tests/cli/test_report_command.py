@@ -24,6 +24,6 @@ def test_the_page_replaces_nothing_but_a_page(command, first_task, tmp_path, tar
 
 
 def test_a_model_without_a_history_is_a_mistake(command, stock_model, tmp_path):
-    for model in (stock_model, tmp_path / "absent"):
+    for model in (stock_model, tmp_path / "absent", "my model", "a/b/c", stock_model / "config.json"):
         done = command("report", "--model", model)
         assert (done.status, done.out, str(model) in done.err) == (2, "", True)

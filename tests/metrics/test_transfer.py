@@ -62,3 +62,10 @@ def test_other_measures_and_scores_that_are_no_numbers_are_left_out():
     history = [entry({1: (None, 5.0)}, measure="loss"), entry({1: (0.5, float("nan")), 2: (None, 0.9)})]
     assert accuracy_matrix(history) == {2: {2: 0.9}}
     assert transfer_figures(history) == {"average_accuracy": 0.9}
+
+
+@pytest.mark.parametrize("scores", [None, {1: (None, 0.8), 2: (None, 0.8)}])
+def test_preparing_between_two_tasks_leaves_no_gap(scores):
+    first, second = history_of([[0.9, 0], [0.8, 0.8]])
+    history = [first, second, entry(scores, prepared=True), entry({1: (0.8, 0.7), 2: (0.8, 0.8), 4: (0, 1)})]
+    assert transfer_figures(history)["forgetting"] == pytest.approx(0.1)

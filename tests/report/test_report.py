@@ -120,3 +120,21 @@ def test_json_is_strict_after_a_loss_that_diverged():
     found = json.loads(json.dumps(report(history).as_json(), allow_nan=False))
     assert found["matrix"] == {"1": {"1": 2.0}, "2": {"1": 2.5}}
     assert found["figures"]["forgetting"] == 0.5
+
+
+@pytest.mark.parametrize(("source", "rows"), [("evaluation rows", 40), ("rows set aside", 120)])
+def test_rows_that_f1_scores_for_every_task_are_counted_once(source, rows):
+    table = report(history_of(MATRIX, measure="f1", source=source)).task_table()
+    assert table["Measured on"][-1] == f"{rows} {source}"
+
+
+def test_a_regression_has_no_labels_and_shows_its_evaluation():
+    history = [entry(None, evaluation={"loss": 0.25, "loss_before": 1.5, "rows": 30})]
+    regression = Report("model", {"method": "finetune", "task": "regression", "labels": ["LABEL_0"], "tasks": history})
+    for text in (" ".join(as_text(regression).split()), Page(as_html(regression)).text):
+        assert "regression, 1 task" in text and "1 100 0 1.5 0.25 30 evaluation rows" in text
+        assert "needs rows set aside" in text and "--eval" not in text
+
+
+def test_the_shut_off_share_says_what_it_is_of():
+    assert all("% of the weights with any importance" in text for text in both_forms(with_details()))
