@@ -13,7 +13,7 @@ from hf_incremental.checkpoint.layout import as_object
 from hf_incremental.checkpoint.lineage import is_hub_id
 from hf_incremental.hub.edits import with_edits
 from hf_incremental.hub.parcel import Parcel
-from hf_incremental.metrics.transfer import accuracy_matrix, measure_of, transfer_figures
+from hf_incremental.metrics.transfer import MEASURES, accuracy_matrix, main_measure, measure_of, transfer_figures
 
 LISTED_LABELS = 500
 _PIPELINES = {
@@ -76,8 +76,8 @@ def _generated(parcel: Parcel, name: str, base: str | None, pipeline: str | None
 
     def overall(task: dict[str, Any]) -> str:
         measured = task.get("evaluation", {})
-        key = next((key for key in ("accuracy", "f1", "loss") if key in measured), None)
-        return f"{key} {figure(measured[key], key == 'loss')} on {measured['rows']:,} rows" if key else "–"
+        key = main_measure(measured)
+        return f"{MEASURES[key]} {figure(measured[key], key == 'loss')} on {measured['rows']:,} rows" if key else "–"
 
     environment = Environment(undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
     environment.filters |= {"text": as_text, "figure": figure, "overall": overall, "count": "{:,}".format}
@@ -90,16 +90,16 @@ def _generated(parcel: Parcel, name: str, base: str | None, pipeline: str | None
         adapter=parcel.is_adapter,
         ssfn=manifest["method"] == "ssfn",
         task=manifest["task"],
-        labels=manifest["labels"],
+        labels=[] if manifest["task"] == "regression" else manifest["labels"],
         listed=LISTED_LABELS,
         history=history,
-        measure={"f1": "F1", "loss": "Loss"}.get(str(measure), "Accuracy"),
+        measure=MEASURES.get(measure or "", ""),
         # A column for each task would outgrow the page, so each task's first and latest score stand for its column.
         scores=[
             (task, matrix.get(task, {}).get(task), matrix.get(len(history), {}).get(task))
             for task in sorted({int(task) for row in matrix.values() for task in row})
         ],
-        figures=transfer_figures(history),
+        figures={key.replace("f1", "F1"): value for key, value in transfer_figures(history).items()},
         rows=parcel.has_rows,
         withheld=bool(history and history[-1].get("replay_rows")),
         settings={key: value for key, value in manifest["settings"].items() if value is not None and key != "hub_rows"},

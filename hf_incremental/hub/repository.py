@@ -1,5 +1,6 @@
 """One branch of a model repository, and what may be committed to it."""
 
+import logging
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,13 +10,15 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import CommitOperationAdd, HfApi, RepoFile
-from huggingface_hub.errors import HfHubHTTPError, RevisionNotFoundError
+from huggingface_hub.errors import HfHubHTTPError
 
 from hf_incremental import __version__
 from hf_incremental.checkpoint.layout import ADAPTER_WEIGHTS, WEIGHTS
 from hf_incremental.checkpoint.manifest import parse_manifest
 from hf_incremental.checkpoint.state import FOLDER, MANIFEST
 from hf_incremental.errors import CheckpointError, IncrementalError
+
+logger = logging.getLogger(__name__)
 
 MAIN = "main"
 _ROWS_ADVICE = (
@@ -116,7 +119,11 @@ class Repository:
 
     def check_visibility(self) -> None:
         """Asked anew each time, since it can be changed on the Hub at any moment."""
-        if not (self._private_rows or self._wants_private) or self.api.model_info(self.id).private is True:
+        if not (self._private_rows or self._wants_private) or (private := self.api.model_info(self.id).private):
+            return
+        # The Hub always says. A server of one's own, behind `HF_ENDPOINT`, may have no such notion.
+        if private is None:
+            logger.warning(f"{self.api.endpoint} does not say whether {self.id} is private. Check who can read it.")
             return
         if self._private_rows:
             raise CheckpointError(f"{self.id} is public, and {_ROWS_ADVICE}")
@@ -141,10 +148,13 @@ class Repository:
     def tag(self, tasks: int, sha: str, move: bool = True) -> None:
         """A task's tag follows its latest commit, so that it never leads to a label or rows that were taken back."""
         name = self.tag_name(tasks)
+        self.api.create_tag(self.id, tag=name, revision=sha, exist_ok=True)
+        if not move or (tagged := self.api.model_info(self.id, revision=name).sha) == sha:
+            return
         try:
-            if self.api.model_info(self.id, revision=name).sha == sha or not move:
-                return
             self.api.delete_tag(self.id, tag=name)
-        except RevisionNotFoundError:
-            pass
-        self.api.create_tag(self.id, tag=name, revision=sha)
+        except HfHubHTTPError as error:
+            if error.response.status_code != 404:
+                raise
+            logger.warning(f"This server cannot move tags, so {name} still leads to the earlier commit {tagged}.")
+        self.api.create_tag(self.id, tag=name, revision=sha, exist_ok=True)

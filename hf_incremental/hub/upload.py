@@ -6,7 +6,6 @@ from contextlib import suppress
 from typing import Any
 
 from huggingface_hub import CommitInfo, CommitOperationAdd, CommitOperationDelete
-from huggingface_hub.errors import HfHubHTTPError
 
 from hf_incremental.checkpoint.layout import ADAPTER_CONFIG, CONFIG
 from hf_incremental.checkpoint.state import FOLDER
@@ -77,7 +76,8 @@ def _stale(head: Commit, parcel: Parcel) -> list[str]:
 
 
 def _warn_of_earlier_rows(repository: Repository, head: Commit) -> None:
-    with suppress(HfHubHTTPError):
+    # The push has succeeded, whatever becomes of these requests.
+    with suppress(CheckpointError), explained(repository.id):
         if ROWS in head.files or any(
             ROWS in Commit(repository, commit.commit_id).files
             for commit in repository.api.list_repo_commits(repository.id, revision=head.sha)

@@ -14,6 +14,8 @@ import yaml
 CUT, CUT_AFTER = "cut", "cut after doing the work"
 """Faults besides an HTTP status."""
 LARGE = (".safetensors", ".parquet", ".bin")
+_EXTRA_REQUESTS = r"DELETE .*|.*/(branch|commits)/.*|.*/tree/[^/]+/.+"
+_EXTRA_FIELDS = ("private", "siblings", "lfs")
 _REPO = r"([^/]+/[^/]+?)"
 
 
@@ -54,6 +56,8 @@ class Hub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.repos, self.blobs, self.requests = {}, {}, []
+        self.minimal = False
+        """Serves only what no client can do without: no visibility, branches, history, or deleting of tags."""
         self.faults = {}
         """From a pattern of "METHOD path" to a status, a cut, or a function to call before replying."""
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
@@ -80,6 +84,8 @@ class _Handler(BaseHTTPRequestHandler):
         try:
             if isinstance(fault, int):
                 raise Refusal(fault, "")
+            if hub.minimal and re.fullmatch(_EXTRA_REQUESTS, request):
+                raise Refusal(404, "")
             if callable(fault):
                 fault()
             status, content, headers = self.route(request)
@@ -87,6 +93,9 @@ class _Handler(BaseHTTPRequestHandler):
             status, content, headers = refusal.args[0], {"error": "refused"}, {"X-Error-Code": refusal.args[1]}
         if fault == CUT_AFTER:
             return
+        if hub.minimal and not isinstance(content, bytes):
+            content = _plain(content, (*_EXTRA_FIELDS, *(["oid"] if "/preupload/" in path else [])))
+            headers = headers if "/resolve/" in path else {}
         content = content if isinstance(content, bytes) else json.dumps(content).encode()
         self.send_response(status)
         for name, value in (headers | {"Content-Length": len(content)}).items():
@@ -216,6 +225,12 @@ class _Handler(BaseHTTPRequestHandler):
         if (content := repo.files(revision).get(path)) is None:
             return 404, {}, headers | {"X-Error-Code": "EntryNotFound"}
         return 200, content, headers | {"ETag": f'"{_ids(content)[path.endswith(LARGE)]}"'}
+
+
+def _plain(reply, left_out):
+    if isinstance(reply, dict):
+        return {key: _plain(value, left_out) for key, value in reply.items() if key not in left_out}
+    return [_plain(item, left_out) for item in reply] if isinstance(reply, list) else reply
 
 
 def _ids(content):

@@ -1,5 +1,6 @@
 import html
 import re
+from pathlib import Path
 
 import pytest
 from huggingface_hub import ModelCard
@@ -8,6 +9,7 @@ from hf_incremental import rename_label
 from hf_incremental.hub.card import as_text, model_card
 from hf_incremental.hub.parcel import Parcel
 from tests import tiny
+from tests.checkpoint import stored
 from tests.histories import history_of
 from tests.tiny import FIRST
 
@@ -99,3 +101,22 @@ def test_a_local_card_is_edited_before_the_push(hub, pushed, learn, tmp_path):
     card = card_of(pushed)
     assert (card.data.language, card.data.base_model) == ("en", None)
     assert card.text.count("Written by hand.") == card.text.count("My limits.") == card.text.count("## Labels") == 1
+
+
+def stored_card(task, history):
+    parcel = Parcel(Path(stored.__file__).with_name("format_1") / task)
+    parcel.manifest["tasks"] = history
+    return model_card(parcel, "ann/model", [], {}, "task-1")
+
+
+@pytest.mark.parametrize("task", ["token-classification", "multi-label"])
+def test_a_task_type_that_is_scored_by_f1_shows_it(task):
+    card = stored_card(task, history_of([[0.4]], measure="f1", evaluation={"accuracy": 0.97, "f1": 0.4, "rows": 9}))
+    assert "| F1 40.0% on 9 rows |" in card and "- Average F1: 40.0%" in card and "97" not in card.split("<!--")[1]
+    assert ("top_k=None" in card) == (task == "multi-label")
+
+
+def test_a_regression_has_no_labels_and_its_forgetting_is_explained():
+    card = stored_card("regression", history_of([[2.0, 9], [2.5, 1.0]], measure="loss"))
+    assert "LABEL_0" not in card and "| Loss on |" in card and "| Task 1 | 2 | 2.5 |" in card
+    assert "as a share of it.\n\n|" in card

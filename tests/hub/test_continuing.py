@@ -109,3 +109,19 @@ def test_a_branch_has_tags_of_its_own(hub, pushed, learn):
     learn("ann/intents", THIRD).push_to_hub(revision="trial", blocking=False).result()
     assert (pushed.tags["task-1"], pushed.tags["trial-task-2"]) == (pushed.branches["main"], pushed.branches["trial"])
     assert "task-2" not in pushed.tags
+
+
+@pytest.mark.parametrize("rows", ["private", "none"])
+def test_a_minimal_server_is_enough(hub, push, command, write, tmp_path, caplog, rows):
+    hub.minimal = True
+    assert [push("--hub-rows", rows).status for _ in range(2)] == [0, 0]
+    assert "cannot move tags" in caplog.text
+    assert ("does not say whether" in caplog.text) == (rows == "private")
+    flags = ["--train", write("second.csv", tiny.rows(SECOND, 8)), "--output", tmp_path / "second", "--hub-rows", rows]
+    done = command("learn", "--model", "ann/intents", *flags, "--push-to-hub", "--hub-model-id", "ann/intents")
+    assert done.status == 0, done.err
+    hub.log_in("bob")
+    assert [find_state(tiny.load("ann/intents", revision=f"task-{n}")).labels for n in (1, 2)] == [
+        FIRST,
+        FIRST + SECOND,
+    ]

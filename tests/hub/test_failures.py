@@ -123,3 +123,10 @@ def test_a_model_without_a_state_is_not_pushed(hub, push, make_trainer, stock_mo
     with pytest.raises(IncrementalError, match="learned no task"):
         make_trainer(tiny.load(stock_model), None).push_to_hub()
     assert not hub.repos
+
+
+def test_a_push_has_succeeded_even_if_the_history_cannot_be_listed(hub, push, learn):
+    assert push("--hub-rows", "none").status == 0
+    hub.faults["GET .*/commits/"] = CUT
+    learn("ann/intents").push_to_hub(hub_rows="none")
+    assert any("/commits/" in request for request in hub.requests) and "task-2" in hub.repos["ann/intents"].tags

@@ -3,12 +3,15 @@
 import json
 
 import pytest
+import trl
 
-from hf_incremental import CheckpointError
+from hf_incremental import CheckpointError, IncrementalConfig, IncrementalTrainerMixin
 from hf_incremental.checkpoint.locate import read_manifest
 from tests import tiny
+from tests.checkpoint.test_task_types import language_model
 from tests.hub.test_failures import NoSteps
 from tests.tiny import SECOND
+from tests.trainer import test_language as language
 
 ROWS = "incremental/replay.parquet"
 CHECKPOINT = {
@@ -119,3 +122,24 @@ def test_only_the_saving_process_writes_or_pushes(hub, learn, folder, tmp_path, 
     trainer.create_model_card()
     assert trainer.push_to_hub() is None
     assert not hub.requests and not list((tmp_path / "run").iterdir())
+
+
+def test_sft_trainer_pushes_neither_its_own_files_nor_generated_rows(hub, tmp_path):
+    class IncrementalSFT(IncrementalTrainerMixin, trl.SFTTrainer):
+        pass
+
+    pushing = {"push_to_hub": True, "hub_model_id": "ann/writer", "hub_strategy": "all_checkpoints", "save_steps": 1}
+    args = trl.SFTConfig(str(tmp_path / "run"), use_cpu=True, bf16=False, max_steps=2, max_length=24, **pushing)
+    language_model().save_pretrained(tmp_path / "base")
+    IncrementalSFT(
+        model=str(tmp_path / "base"),
+        args=args,
+        train_dataset=tiny.rows(SECOND).remove_columns("label"),
+        processing_class=language.tokenizer(),
+        incremental=IncrementalConfig(hub_rows="none", generated_rows=10),
+    ).train()
+    files = hub.repos["ann/writer"].files("task-1")
+    assert set(files) == CHECKPOINT - {"incremental/statistics.safetensors"} | {"generation_config.json"}
+    assert (tmp_path / "run" / ROWS).exists() and not rows_were_sent(hub)
+    assert not [name for name, content in files.items() if str(tmp_path).encode() in content]
+    assert "| What the base model knew |" in files["README.md"].decode()
