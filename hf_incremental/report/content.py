@@ -175,7 +175,7 @@ class Report:
             "Eval before": self.score(evaluation.get("loss_before")),
             "Eval after": self.score(evaluation.get("loss")),
             "Limit": _limit(entry.get("forgetting") or {}),
-            "Measured on": f"{rows:,} {entry['retention']['source']}" if row else _evaluated(evaluation),
+            "Measured on": _rows(rows, entry["retention"]["source"]) if row else _evaluated(evaluation),
         }
 
 
@@ -191,7 +191,11 @@ def _lost_label(label: Mapping[str, Any]) -> LostLabel:
 
 
 def _evaluated(evaluation: Mapping[str, Any]) -> str:
-    return f"{evaluation['rows']:,} evaluation rows" if "loss" in evaluation else "nothing"
+    return _rows(evaluation["rows"], "evaluation rows") if "loss" in evaluation else "nothing"
+
+
+def _rows(count: int, source: str) -> str:
+    return f"{count:,} {source.replace('rows', 'row') if count == 1 else source}"
 
 
 def _limit(forgetting: Mapping[str, Any]) -> str:

@@ -138,3 +138,8 @@ def test_a_regression_has_no_labels_and_shows_its_evaluation():
 
 def test_the_shut_off_share_says_what_it_is_of():
     assert all("% of the weights with any importance" in text for text in both_forms(with_details()))
+
+
+def test_one_row_is_singular():
+    history = [entry({1: (None, 1.0)}, "rows set aside", rows=1)]
+    assert report(history).task_table()["Measured on"] == ["1 row set aside"]
