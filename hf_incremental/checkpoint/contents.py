@@ -12,6 +12,8 @@ from torch import Tensor
 
 from hf_incremental.heads.linear import find_head
 from hf_incremental.heads.statistics import DIRECTIONS
+from hf_incremental.protect.channels import MAX_CHANNELS, site_limits
+from hf_incremental.protect.veto import PREFIX, Veto
 from hf_incremental.rows.media import KINDS
 from hf_incremental.rows.padding import IGNORED
 from hf_incremental.rows.stored import NOTES
@@ -126,7 +128,7 @@ def check_label_statistics(tensors: dict[str, Tensor], labels: int, width: int) 
     """Each label's count, and any Gaussians: one for each label, or one for all rows under a prefix."""
     shapes: dict[str, tuple[int, ...]] = {"counts": (labels,)}
     gaussians = (name for name in tensors if "." in name or name in ("means", "directions", "residual"))
-    for prefix in {name[: name.rfind(".") + 1] for name in gaussians}:
+    for prefix in {name[: name.rfind(".") + 1] for name in gaussians} - {PREFIX}:
         count = 1 if prefix else labels
         parts = {"counts": (count,), "means": (count, width), "directions": (count, DIRECTIONS, width)}
         shapes |= {prefix + name: shape for name, shape in (parts | {"residual": (width, width)}).items()}
@@ -135,6 +137,25 @@ def check_label_statistics(tensors: dict[str, Tensor], labels: int, width: int) 
         _require(found == shape, f"{name} has the shape {found}, not {shape}")
         _require(tensors[name].is_floating_point(), f"{name} holds {tensors[name].dtype}")
         _require(not name.endswith("counts") or bool((tensors[name] >= 0).all()), "a count is negative")
+
+
+def check_recall(tensors: dict[str, Tensor], labels: int, model: Any) -> None:
+    """What a classifier stores of the labels that it knows from stand-ins."""
+    if "recalled" in tensors:
+        fits = tensors["recalled"].dtype == torch.bool and tensors["recalled"].shape == (labels,)
+        _require(fits, "recalled is not one flag for each label")
+    if not (found := {name: values for name, values in tensors.items() if name.startswith(PREFIX)}):
+        return
+    limits, count = site_limits(model.config), found.get(PREFIX + "thresholds", torch.zeros(0)).numel()
+    zeros, tokens = torch.zeros, len(model.get_input_embeddings().weight)
+    known = min(tokens, found.get(PREFIX + "old", zeros(0)).numel())
+    sound = Veto(limits, zeros(known), zeros(count, known), zeros(count), zeros(labels, count))
+    for name, like in sound.tensors().items():
+        fits = name in found and (found[name].shape, found[name].dtype) == (like.shape, like.dtype)
+        _require(fits, f"{name} is not {like.dtype} of the shape {tuple(like.shape)}")
+        _require(name.endswith("thresholds") or bool((found[name] >= 0).all()), f"{name} holds a negative value")
+    fits = 0 < count <= MAX_CHANNELS and bool((found[PREFIX + "site"] < limits).all())
+    _require(fits, "its veto does not fit the model")
 
 
 def _item_type(kind: pa.DataType) -> pa.DataType:

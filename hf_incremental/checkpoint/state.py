@@ -84,6 +84,7 @@ class State:
             contents.check_statistics(self.statistics)
             if self.method == "finetune" and self.labels and self.statistics:
                 contents.check_label_statistics(self.statistics, len(self.labels), find_head(model).in_features)
+                contents.check_recall(self.statistics, len(self.labels), model)
         if self.replay is not None:
             with _unsound(place, REPLAY):
                 contents.check_rows(self.replay, self.task, self.labels, len(self.tasks), model)

@@ -16,6 +16,7 @@ from hf_incremental.heads.statistics import LabelStatistics
 from hf_incremental.rows.labels import model_labels
 from hf_incremental.tasks import task_type
 from hf_incremental.trainer.closed_form import open_learner, solved
+from hf_incremental.trainer.stateless import extras_of
 
 
 def retire_label(model: Any, label: str) -> None:
@@ -39,8 +40,9 @@ def retire_label(model: Any, label: str) -> None:
     weight, bias = (values[kept] for values in head_values(model))
     set_head(model, names, *silenced(weight, bias, torch.tensor([name in learned for name in names])))
     if state:
-        statistics = (
-            state.statistics and LabelStatistics.from_tensors(state.statistics).grown(len(kept)).only(kept).tensors()
+        statistics = state.statistics and (
+            LabelStatistics.from_tensors(state.statistics).grown(len(kept)).only(kept).tensors()
+            | extras_of(state.statistics, kept)
         )
         rows = state.replay and state.replay.select(
             [i for i, name in enumerate(state.replay["label"]) if name != label]

@@ -24,12 +24,11 @@ from hf_incremental.replay.candidates import Reading, errors_of
 from hf_incremental.rows import Batch
 from hf_incremental.tasks import Labelled
 from hf_incremental.trainer.head_task import HeadTask
-from hf_incremental.trainer.stateless import RECALLED, teach_veto, veto_for, with_counter_examples, with_stand_ins
+from hf_incremental.trainer.stateless import Recall
 from hf_incremental.trainer.tuning import calibrate_batch_norms, without_dropout
 
 # A head that already fits the rows would leave the encoder no gradient to learn from.
 TRAINING_TEMPERATURE = 2.0
-REPLAYED_REPEATS = 5
 
 
 class ClassificationTask(HeadTask):
@@ -44,20 +43,10 @@ class ClassificationTask(HeadTask):
         stored = self.state.statistics if self.state else {}
         width = find_head(self.model).in_features
         statistics = LabelStatistics.from_tensors(stored) if "means" in stored else LabelStatistics.empty(width)
-        statistics = statistics.grown(len(self.given.names))
-        unseen = self.old[statistics.counts[self.old] == 0]
-        if self.setting.preparing:
-            unseen = unseen[~torch.isin(unseen, self._ids)]
-        if len(unseen) and len(self.new):
-            statistics = with_stand_ins(statistics, self.model, self.new, unseen, self.setting)
-        self._statistics = statistics
-        recalled = torch.cat([stored.get(RECALLED, unseen[:0]), unseen])
-        self._recalled = recalled[~torch.isin(recalled, self._ids)]
+        self._recall = Recall(self.model, stored, self.new, self._ids[: len(self.new)], self.setting)
+        self._statistics = statistics = self._recall.start(statistics.grown(len(self.given.names)), self.old)
         if self.setting.preparing:
             return
-        self._is_added = ~torch.isin(self._ids[: len(self.new)], self.old)
-        vetoes = config.realign_head and bool(self._is_added.any())
-        self._veto = veto_for(self.model, self.new, self._recalled, self.setting) if vetoes else None
         self._grow_head()
         if config.realign_head and not self.has_old:
             calibrate_batch_norms(self.model, self.new.rows)
@@ -107,28 +96,19 @@ class ClassificationTask(HeadTask):
     def _consolidate(self) -> tuple[dict[str, Tensor], Reading | None]:
         if not len(self.new):
             return (self.state.statistics if self.state else {}), None
+        earlier = self._recall.cleared(self._statistics)
         reading = self._read("Consolidating")
-        after, statistics = reading.features, self._statistics
+        after, new = reading.features, reading.features[: len(self.new)]
         if self.setting.preparing:
-            return self._stored(self._with_task(statistics, after)), reading
-        statistics = self._with_task(statistics.carried(self._before, after) if self.has_old else statistics, after)
+            return self._with_task(earlier, after).tensors() | self._recall.finish(earlier, new), reading
+        earlier = earlier.carried(self._before, after) if self.has_old else earlier
+        statistics = self._with_task(earlier, after)
         if self.setting.config.realign_head:
             self._realign(statistics)
         else:
             set_head(self.model, self.given.names, *silenced(*head_values(self.model), statistics.counts > 0))
-        if self._veto:
-            # Refitting the head has undone earlier vetoes, so the replayed labels get this one too.
-            replayed = torch.arange(len(self.new), len(self.rows)).repeat(REPLAYED_REPEATS)
-            added = torch.cat([self._is_added.nonzero()[:, 0], replayed])
-            found = teach_veto(self._veto, self.model, self.rows.only(added.tolist()), self._ids[added], self.setting)
-            if found is not None:
-                after = self._read("Consolidating").features
-                statistics = self._with_task(self._statistics.carried(self._before, after), after)
-                statistics = with_counter_examples(statistics, found, head_values(self.model), self._recalled)
         # The errors are those of the head as it now is.
         head, parts = head_values(self.model), zip(after.split(CHUNK_ROWS), self._ids.split(CHUNK_ROWS), strict=True)
         losses = torch.cat([self.kind.losses(functional.linear(part, *head), ids) for part, ids in parts])
-        return self._stored(statistics), Reading(after, errors_of(losses, one_label=True))
-
-    def _stored(self, statistics: LabelStatistics) -> dict[str, Tensor]:
-        return statistics.tensors() | ({RECALLED: self._recalled} if len(self._recalled) else {})
+        stored = statistics.tensors() | self._recall.finish(earlier, new)
+        return stored, Reading(after, errors_of(losses, one_label=True))

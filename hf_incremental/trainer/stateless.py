@@ -5,26 +5,33 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
+from tqdm.auto import tqdm
 from transformers import PreTrainedTokenizerBase
 
+from hf_incremental.heads.realign import realigned_head
 from hf_incremental.heads.stand_ins import stand_in_features
 from hf_incremental.heads.statistics import LabelStatistics
 from hf_incremental.processes import copy_from_main, on_main
-from hf_incremental.protect.veto import Veto
-from hf_incremental.replay.candidates import read
-from hf_incremental.rows import ListedRows
+from hf_incremental.protect.channels import MAX_CHANNELS, Channels, has_room
+from hf_incremental.protect.veto import FOLDS, Veto
+from hf_incremental.protect.word_scores import old_shares
+from hf_incremental.rows import evaluating
 from hf_incremental.rows.padding import split
 from hf_incremental.tasks import Labelled
 from hf_incremental.trainer.setting import Setting
 
 MIN_STAND_IN_ROWS = 30
 RECALLED = "recalled"
-"""Among the stored statistics: the ids of the labels that have had only stand-ins."""
+"""Among the stored statistics: for each label, whether it is known mostly from stand-ins."""
+# With so many rows in one task, it no longer is.
+KNOWN_ROWS = 100
 # More labels than these leave features that are varied enough for the stand-ins alone.
 MAX_VETO_LABELS = 8
 # Ranks in a smaller vocabulary say nothing of a language's words.
 MIN_VETO_VOCABULARY = 1000
-VETO_ROWS = 2000
+VETO_ROWS = 5000
+PROBE_ROWS, PROBE_TOKENS = 32, 24
 
 
 def with_stand_ins(
@@ -45,38 +52,107 @@ def with_stand_ins(
     return statistics.beside(recalled)
 
 
-def veto_for(model: Any, new: Labelled, recalled: Tensor, setting: Setting) -> Veto | None:
-    """A veto, where a model of single texts has a few broad labels that it knows only from stand-ins."""
-    tokenizer = setting.processor
-    if not (0 < len(recalled) <= MAX_VETO_LABELS and isinstance(tokenizer, PreTrainedTokenizerBase)):
-        return None
-    table, first = model.get_input_embeddings().weight, split(new.rows.batch([0]))[0]
-    trainable = table.requires_grad and table.dtype == torch.float32 and not model.config.is_encoder_decoder
-    if not trainable or len(tokenizer) < MIN_VETO_VOCABULARY or "input_ids" not in first:
-        return None
-    special = set(tokenizer.all_special_ids) - {tokenizer.unk_token_id}
-    is_pair = sum(token in special for token in first["input_ids"].tolist()) > tokenizer.num_special_tokens_to_add()
-    return None if is_pair else Veto(model, tokenizer, recalled, setting.args.seed, setting.autocast)
+def extras_of(stored: dict[str, Tensor], kept: Tensor) -> dict[str, Tensor]:
+    """What `Recall` stored, for the labels `kept` alone."""
+    veto = Veto.from_tensors(stored)
+    return _extras(_recalled(stored, len(kept))[kept], veto and veto.only(kept))
 
 
-def teach_veto(veto: Veto, model: Any, rows: Labelled, added: Tensor, setting: Setting) -> Tensor | None:
-    """Confine the labels `added` to texts like their `rows`, and return the counter-examples' features."""
-    sample = torch.randperm(len(rows), generator=torch.Generator().manual_seed(setting.args.seed))[:VETO_ROWS]
-    texts = [row["input_ids"].tolist() for row in split(rows.rows.batch(sample.tolist()))]
-    is_added = torch.isin(torch.arange(len(rows.names)), added)
-    counter_examples = on_main(lambda: veto.teach(texts, is_added, setting.progress("Bounding")))
-    copy_from_main(model.parameters())
-    if not counter_examples:
-        return None
-    listed = ListedRows(counter_examples, rows.rows.padding)
-    with setting.autocast():
-        return read(model, Labelled(rows.kind, listed, rows.targets[:1] * len(listed), rows.names), None).features
+def _recalled(stored: dict[str, Tensor], labels: int) -> Tensor:
+    recalled = stored.get(RECALLED, torch.zeros(0, dtype=torch.bool))
+    return functional.pad(recalled, (0, labels - len(recalled)))
 
 
-def with_counter_examples(
-    statistics: LabelStatistics, features: Tensor, head: tuple[Tensor, Tensor], recalled: Tensor
-) -> LabelStatistics:
-    """Count counter-examples among the labels `recalled`, so that a later task's head goes on reading the marks."""
-    labels = recalled[(features @ head[0].T + head[1])[:, recalled].argmax(1)]
-    count = int(statistics.counts[recalled].sum())
-    return statistics.add(features[:count], labels[:count])
+def _extras(recalled: Tensor, veto: Veto | None) -> dict[str, Tensor]:
+    return ({RECALLED: recalled} if recalled.any() else {}) | (veto.tensors() if veto else {})
+
+
+class Recall:
+    """One task's care for the labels that are known from stand-ins. `ids` are the labels of the rows `new`."""
+
+    def __init__(self, model: Any, stored: dict[str, Tensor], new: Labelled, ids: Tensor, setting: Setting) -> None:
+        self._model, self._new, self._ids, self._setting = model, new, ids, setting
+        self._recalled, veto = _recalled(stored, len(new.names)), Veto.from_tensors(stored)
+        self._veto = veto and veto.grown(len(new.names), len(model.get_input_embeddings().weight))
+        self._is_cleared = self._opens = False
+
+    def start(self, statistics: LabelStatistics, old: Tensor) -> LabelStatistics:
+        """Take any veto out of the model, and add to `statistics` stand-ins for the `old` labels that lack rows."""
+        if not len(self._new):
+            return statistics
+        rows, unseen = self._ids.bincount(minlength=len(self._recalled)), old[statistics.counts[old] == 0]
+        if self._setting.preparing:
+            unseen = unseen[rows[unseen] == 0]
+        self._recalled = self._recalled.index_fill(0, unseen, True) & (rows < KNOWN_ROWS)
+        if not self._setting.preparing:
+            self._plan((rows > 0).index_fill(0, old, False))
+            statistics = self.cleared(statistics)
+        return with_stand_ins(statistics, self._model, self._new, unseen, self._setting) if len(unseen) else statistics
+
+    def _plan(self, added: Tensor) -> None:
+        model, setting, tokenizer = self._model, self._setting, self._setting.processor
+        wanted = setting.config.realign_head and 0 < self._recalled.sum() <= MAX_VETO_LABELS
+        wanted = wanted and added[self._ids].sum() >= FOLDS and isinstance(tokenizer, PreTrainedTokenizerBase)
+        if not (wanted or self._veto):
+            return
+        if not has_room(model):
+            if self._veto:
+                logging.getLogger(__name__).warning(
+                    "The model's veto can be renewed only if all weights are trainable, in float32 and without an "
+                    "adapter. After this task, added labels may take many more of the original labels' rows."
+                )
+            return
+        generator = torch.Generator().manual_seed(setting.args.seed)
+        self._sample = torch.randperm(len(self._new), generator=generator)[:VETO_ROWS]
+        self._texts = [row["input_ids"] for row in split(self._new.rows.batch(self._sample.tolist()))]
+        self._probes = [torch.cat([text[:-1][:PROBE_TOKENS], text[-1:]]) for text in self._texts[:PROBE_ROWS]]
+        if not self._veto and len(tokenizer) >= MIN_VETO_VOCABULARY and self._are_single_texts():
+            with setting.autocast():
+                old = on_main(lambda: old_shares(model, tokenizer, self._recalled.nonzero()[:, 0], setting.args.seed))
+            self._veto = Veto.empty(on_main(lambda: Channels(model).least_used(self._probe)), old).grown(len(added))
+        if self._veto is not None:
+            self._is_cleared = True
+            self._opens = bool(wanted and len(self._veto) < MAX_CHANNELS)
+            self._veto = self._veto.opened(added) if self._opens else self._veto
+
+    def _are_single_texts(self) -> bool:
+        frame, text = self._setting.processor("")["input_ids"], self._texts[0].tolist()
+        return [text[0], text[-1]] == frame and frame[-1] not in text[1:-1]
+
+    def _probe(self) -> Tensor:
+        batch = self._new.rows.padding.join([{"input_ids": text} for text in self._probes])
+        with evaluating(self._model), self._setting.autocast():
+            return self._model(**{key: value.to(self._model.device) for key, value in batch.items()})["logits"].float()
+
+    def cleared(self, statistics: LabelStatistics) -> LabelStatistics:
+        """Leave nothing at the veto's site, whether training or an interrupted `finish` put it there."""
+        return self._veto.clear(self._model, statistics) if self._veto and self._is_cleared else statistics
+
+    def finish(self, earlier: LabelStatistics, features: Tensor) -> dict[str, Tensor]:
+        """Write the veto into the cleared model, whose head is final, and return what to store beside the statistics.
+
+        `earlier` leaves out the new rows, and `features` are theirs.
+        """
+        veto = self._veto
+        if veto and self._is_cleared:
+            if not self._recalled.any():
+                return {}
+            labels = self._ids[self._sample]
+            veto = veto.counted(self._texts, labels)
+            if self._opens and len(added := veto.members[labels, -1].nonzero()[:, 0]) >= FOLDS:
+                margins = self._unseen_margins(earlier, features, self._sample[added])
+                veto = veto.calibrated(self._model, [self._texts[at] for at in added], margins)
+            veto.write(self._model, self._probes, self._probe)
+            copy_from_main(self._model.parameters())
+        return _extras(self._recalled, veto)
+
+    def _unseen_margins(self, earlier: LabelStatistics, features: Tensor, rows: Tensor) -> Tensor:
+        """How far the labels of `rows` lead the recalled ones, each under a head that was fitted without the row."""
+        margins, progress = torch.zeros(len(rows)), self._setting.progress("Bounding")
+        for fold in tqdm(range(FOLDS), desc=progress, disable=not progress, leave=False):
+            part = rows[fold::FOLDS]
+            others = torch.ones(len(self._ids), dtype=torch.bool).index_fill(0, part, False)
+            head = realigned_head(earlier.add(features[others], self._ids[others]), self._setting.args.seed)
+            logits = functional.linear(features[part], *head)
+            margins[fold::FOLDS] = logits.gather(1, self._ids[part, None])[:, 0] - logits[:, self._recalled].amax(1)
+        return margins
