@@ -58,7 +58,9 @@ class ClassificationTask(HeadTask):
         if config.realign_head:
             self._realign(provisional, TRAINING_TEMPERATURE)
         # Rows of one label hold no counter-example. All that they could teach the encoder is to always answer it.
-        self.needs_loop = not config.realign_head or len(self._ids.unique()) > 1
+        # Beside a veto, replay rows do not count: what they add is less than what training costs the recalled labels.
+        contrasted = self._ids[: len(self.new)] if self._recall.has_veto else self._ids
+        self.needs_loop = not config.realign_head or len(contrasted.unique()) > 1
 
     def _exempt(self) -> set[str]:
         return head_names(self.model) if self.setting.config.realign_head else set()

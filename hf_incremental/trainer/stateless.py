@@ -89,6 +89,10 @@ class Recall:
             statistics = self.cleared(statistics)
         return with_stand_ins(statistics, self._model, self._new, unseen, self._setting) if len(unseen) else statistics
 
+    @property
+    def has_veto(self) -> bool:
+        return self._is_cleared and bool(self._recalled.any())
+
     def _plan(self, added: Tensor) -> None:
         model, setting, tokenizer = self._model, self._setting, self._setting.processor
         wanted = setting.config.realign_head and 0 < self._recalled.sum() <= MAX_VETO_LABELS
@@ -135,7 +139,7 @@ class Recall:
         """
         veto = self._veto
         if veto and self._is_cleared:
-            if not self._recalled.any():
+            if not self.has_veto:
                 return {}
             labels = self._ids[self._sample]
             veto = veto.counted(self._texts, labels)

@@ -201,7 +201,6 @@ def parts_with_a_stock_trainer(place):
 
 
 def vetoed(place):
-    """The veto trains with Adam, so only its effect can be compared between places."""
     model = tiny.classifier(vocab_size=len(veto.TOKENS), id2label={0: "no", 1: "yes"}, max_position_embeddings=40)
     model.classifier.bias.data += 0.01
     rows = Dataset.from_dict({"text": veto.texts(veto.TOPIC, 60, 0), "label": ["topic"] * 60})
