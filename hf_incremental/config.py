@@ -98,9 +98,7 @@ class IncrementalConfig:
         "The share of the weights with any importance that are shut off. 1 is the paper's rule. By default it adapts, "
         f"from {DEFAULT_SHARE}.",
     )
-    alpha: float | None = _option(
-        None, f"The strength of the pull-back in regularised shut-off. By default it adapts, from {DEFAULT_ALPHA}."
-    )
+    alpha: float | None = _option(None, "The strength of the pull-back in regularised shut-off. By default it adapts.")
     ewc_lambda: float | None = _option(None, "The λ of EWC. By default it adapts.")
     max_forgetting: float | None = _option(
         None,

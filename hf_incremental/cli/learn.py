@@ -48,7 +48,7 @@ class CommandTrainer(IncrementalTrainer):
 
     def _watch(self, state: State | None, new: Labelled, *others: Any) -> None:
         if self._destination.replaces and self.args.should_save:
-            self._destination.check_replacement(state, RowSet(new.rows, new.targets).digest)
+            self._destination.check_replacement(state, RowSet(new.rows, new.contents()).digest)
         super()._watch(state, new, *others)
 
     def deliver(self, results: TextIO) -> None:
@@ -103,4 +103,5 @@ def run(arguments: argparse.Namespace, results: TextIO) -> None:
 
 
 def _accuracy(output: Any) -> dict[str, float]:
-    return {"accuracy": float((output.predictions.argmax(1) == output.label_ids).mean())}
+    logits = output.predictions[0] if isinstance(output.predictions, tuple) else output.predictions
+    return {"accuracy": float((logits.argmax(1) == output.label_ids).mean())}

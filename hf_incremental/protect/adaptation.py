@@ -3,7 +3,11 @@
 from dataclasses import dataclass
 
 # Where no limit is stated, the old rows' loss may rise by this share of what the new rows' loss has fallen.
-FAIR_PRICE = 0.05
+FAIR_PRICE = 0.25
+# Protection eases, whatever is forgotten, once the new rows' gain is below this share of its best.
+KEPT_GAIN = 0.9
+# Beside the replay of a language model, a stronger start costs much of the new task and saves little.
+LANGUAGE_START = 0.1
 # A stated limit is aimed at from below, since the rows that measure it are few.
 MARGIN = 0.7
 STRENGTH_STEP = 4.0
@@ -17,6 +21,11 @@ def excess(forgotten: float, allowed: float) -> float:
     if forgotten <= 0:
         return -1.0
     return min(1.0, forgotten / allowed - 1) if allowed > 0 else 1.0
+
+
+def fair_excess(forgotten: float, gain: float, best_gain: float) -> float:
+    """Where no limit is stated. Holding weights lowers the gain, so a price in the present gain feeds on itself."""
+    return -1.0 if gain < KEPT_GAIN * best_gain or best_gain <= 0 else excess(forgotten, FAIR_PRICE * best_gain)
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 LIKELIEST = 64
-# Finite, so that label smoothing and float16 can bear it.
-_EXCLUDED = -1e4
+# How far below its sum a merged tag goes. Label smoothing could not bear infinity.
+_EXCLUDED = 20.0
 
 
 def likeliest(logits: Tensor) -> tuple[Tensor, Tensor]:
@@ -30,4 +30,4 @@ def merged(logits: Tensor, into: int, others: Tensor) -> Tensor:
     logits = logits.float()
     is_own = torch.arange(logits.shape[-1], device=logits.device) == into
     total = logits.masked_fill(~(others | is_own), -torch.inf).logsumexp(-1, keepdim=True)
-    return torch.where(is_own, total, logits.masked_fill(others, _EXCLUDED))
+    return torch.where(is_own, total, logits.where(~others, total.detach() - _EXCLUDED))

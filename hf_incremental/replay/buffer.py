@@ -77,8 +77,15 @@ class ReplayBuffer:
                 f"Rows that were learned as {quoted(sorted(moved))} have come again under other labels. The old "
                 "labels' statistics still count them: rename or retire a label that is no longer wanted."
             )
-        self.replayed = [record for key, record in pairs if key not in now and not record["held_out"]]
-        self.held = [record for key, record in pairs if key not in now and record["held_out"]]
+        # Rows that are labelled anew for other labels correct nothing.
+        shown, exclusive = new.labels(), new.kind.figure != "f1"
+        kept = [
+            record
+            for key, record in pairs
+            if key not in now or not (exclusive or shown.issuperset(new.kind.labels_of(record["label"])))
+        ]
+        self.replayed = [record for record in kept if not record["held_out"]]
+        self.held = [record for record in kept if record["held_out"]]
 
     def places(self, has_labels: bool, tasks: int) -> int:
         """For each label or, without labels, for each of so many tasks."""

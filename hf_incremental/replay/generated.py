@@ -42,7 +42,9 @@ def random_rows(model: Any, tokenizer: Any, count: int, seed: int) -> list[Batch
     if model.main_input_name != "input_ids" or tokenizer is None:
         return []
     words = torch.randint(len(tokenizer), (count, RANDOM_TOKENS), generator=torch.Generator().manual_seed(seed))
-    texts = tokenizer.batch_decode(words, skip_special_tokens=True)
+    # Short ones are about one thing, as real rows are. Long ones all come out near the average.
+    cut = [row[: 1 + index % RANDOM_TOKENS] for index, row in enumerate(words.tolist())]
+    texts = tokenizer.batch_decode(cut, skip_special_tokens=True)
     rows = tokenizer(texts, truncation=True, max_length=RANDOM_TOKENS)["input_ids"]
     return [{"input_ids": torch.tensor(ids)} for ids in rows if ids]
 

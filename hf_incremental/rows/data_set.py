@@ -12,7 +12,7 @@ from hf_incremental.errors import DataError
 from hf_incremental.rows.collation import LABEL_KEYS, Collation, Collator, plain
 from hf_incremental.rows.encoding import Encoder
 from hf_incremental.rows.media import Media
-from hf_incremental.rows.padding import MASK, Batch, Padding, token_identity
+from hf_incremental.rows.padding import IGNORED, MASK, Batch, Padding, token_identity
 from hf_incremental.rows.sources import SCAN_ROWS, Record, Source
 
 
@@ -133,7 +133,7 @@ class DatasetRows(Source):
             stored = self._dataset.with_format("arrow", columns=[column])[:][column].to_pylist()
             labels = labels or stored
             inner = getattr(feature, "feature", feature)
-            if isinstance(inner, datasets.ClassLabel) and labels == stored:
+            if isinstance(inner, datasets.ClassLabel) and (labels == stored or all(map(_aligns, labels, stored))):
                 self.label_names = list(inner.names)
                 return [class_name(label, inner.names) for label in labels]
         return labels
@@ -142,6 +142,14 @@ class DatasetRows(Source):
     def columns(self) -> list[str]:
         first = self._items([0])[0]
         return list(first) if isinstance(first, Mapping) else []
+
+
+def _aligns(tokens: Any, words: Any) -> bool:
+    """Whether a row's tags for tokens are those of its words, with ignored ones between, and perhaps cut short."""
+    if not (isinstance(tokens, list) and isinstance(words, list)):
+        return False
+    given = [tag for tag in tokens if tag != IGNORED]
+    return given == words[: len(given)] and (IGNORED in tokens or len(given) == len(words))
 
 
 def _undecoded(dataset: Any) -> Any:

@@ -87,7 +87,10 @@ class Encoder:
     def _tokenize(self, items: Sequence[Item], padding: bool) -> Any:
         limits = {"padding": padding, "truncation": self.max_tokens is not None, "max_length": self.max_tokens}
         if self.is_words:
-            return self._processor([self.words(item) for item in items], is_split_into_words=True, **limits)
+            # A byte-level tokenizer would run the words together, unlike those of any real text.
+            space = " " * (getattr(self._processor, "add_prefix_space", None) is False)
+            rows = [[space * (at > 0) + word for at, word in enumerate(self.words(item))] for item in items]
+            return self._processor(rows, is_split_into_words=True, **limits)
         return self._processor(*([item[column] for item in items] for column in self.columns), **limits)
 
 

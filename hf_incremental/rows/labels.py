@@ -94,15 +94,11 @@ def labels_after(rows: DatasetRows, known: Sequence[str], learned: bool, present
     given = require_labels(rows)
     values = (value for label in given for value in (label if isinstance(label, list) else [label]))
     if not any(isinstance(value, str) for value in values):
-        name = namer(known)
-        if (
-            learned
-            and isinstance(given[0], int)
-            and not is_placeholder(first := name(given[0]))
-            and not first.isdecimal()
-        ):
+        name, ids = namer(known), given[0] if isinstance(given[0], list) else given[:1]
+        example = max((id for id in ids if isinstance(id, int)), default=-1)
+        if learned and example >= 0 and not _is_id(name(example)):
             logger.warning(
-                f"Integer labels are the model's own ids, so {given[0]} is {first!r}. If the rows are numbered "
+                f"Integer labels are the model's own ids, so {example} is {name(example)!r}. If the rows are numbered "
                 "otherwise, give their labels by name."
             )
         ids = [int(label.removeprefix("LABEL_")) for label in present.difference(known) if _is_id(label)]

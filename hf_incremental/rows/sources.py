@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from hf_incremental.errors import DataError
+from hf_incremental.rows.chances import same_chances
 from hf_incremental.rows.padding import MASK, Batch, Padding, identity, length, split
 
 SCAN_ROWS = 256
@@ -61,7 +62,8 @@ class Source(ABC):
         """A digest of each row's inputs."""
         order = np.argsort(self.lengths, kind="stable").tolist()
         chunks = (order[start : start + SCAN_ROWS] for start in range(0, len(self), SCAN_ROWS))
-        found = [identity(row) for chunk in chunks for row in self.unpadded(chunk)]
+        with same_chances():
+            found = [identity(row) for chunk in chunks for row in self.unpadded(chunk)]
         return [found[place] for place in np.argsort(order)]
 
 

@@ -1,12 +1,14 @@
 """Streams of rows, and values for each row, in bounded memory."""
 
+import hashlib
 import math
 import os
 import pickle
 import tempfile
 import weakref
 from array import array
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -73,21 +75,36 @@ def _remove(path: Path, owner: int) -> None:
         path.unlink(missing_ok=True)
 
 
-class _Rest(torch.utils.data.IterableDataset[Any]):
-    def __init__(self, stream: Any, skipped: int) -> None:
-        self._stream, self._skipped = stream, skipped
+def content_of(item: Any) -> bytes:
+    """A digest of a data set's item."""
+    values = {key: plain(value) for key, value in item.items()} if isinstance(item, Mapping) else item
+    return hashlib.sha256(repr(values).encode()).digest()
+
+
+def _is_not_among(contents: set[bytes], item: Any) -> bool:
+    return content_of(item) not in contents
+
+
+class _Filtered(torch.utils.data.IterableDataset[Any]):
+    def __init__(self, stream: Any, keeps: Callable[[Any], bool]) -> None:
+        self._stream, self._keeps = stream, keeps
 
     def __iter__(self) -> Iterator[Any]:
-        return islice(self._stream, self._skipped, None)
+        return filter(self._keeps, self._stream)
+
+    def set_epoch(self, epoch: int) -> None:
+        if hasattr(self._stream, "set_epoch"):
+            self._stream.set_epoch(epoch)
 
 
-def without(dataset: Any, positions: list[int]) -> Any:
-    """The data set, less some of its rows. Those of a stream must be its first."""
-    if not positions:
+def without(dataset: Any, items: Mapping[int, Any]) -> Any:
+    """The data set, less these items, given by their positions. A stream may shuffle, so its items go by content."""
+    if not items:
         return dataset
     if is_stream(dataset):
-        return dataset.skip(len(positions)) if hasattr(dataset, "skip") else _Rest(dataset, len(positions))
-    kept = np.delete(np.arange(len(dataset)), positions)
+        keeps = partial(_is_not_among, set(map(content_of, items.values())))
+        return dataset.filter(keeps) if isinstance(dataset, datasets.IterableDataset) else _Filtered(dataset, keeps)
+    kept = np.delete(np.arange(len(dataset)), list(items))
     if isinstance(dataset, datasets.Dataset):
         return dataset.select(kept, keep_in_memory=True)
     return torch.utils.data.Subset(dataset, kept.tolist())

@@ -32,7 +32,7 @@ TASK_TYPES: tuple[TaskType, ...] = (
 
 
 def task_type(model: Any, rows: Any = None) -> TaskType:
-    """The model's task type. Where a classifier does not say, `rows` decide, as they do for `Trainer`."""
+    """The model's task type. Where a classifier does not say, `rows` decide."""
     if is_tagger(model):
         return Tagging()
     if is_a(model, "ForMaskedLM"):

@@ -8,6 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from hf_incremental.rows import Batch, JoinedRows, SomeRows, Source, for_each_row
+from hf_incremental.rows.chances import same_chances
 from hf_incremental.tasks.base import TaskType
 
 
@@ -37,6 +38,12 @@ class Labelled:
     def then(self, other: "Labelled") -> "Labelled":
         return Labelled(self.kind, JoinedRows(self.rows, other.rows), self.targets + other.targets, self.names)
 
+    def contents(self) -> list[Any]:
+        """What tells rows with the same inputs apart."""
+        if self.kind.is_language:
+            return [row["labels"].tolist() for row in self.rows.unpadded(range(len(self)))]
+        return self.targets
+
     def labels(self) -> set[str]:
         """Those that occur."""
         return {label for target in self.targets for label in self.kind.labels_of(target)}
@@ -44,6 +51,7 @@ class Labelled:
     def losses(self, model: Any, batch: Batch) -> Tensor:
         return self.kind.losses(self.kind.logits(model, batch), batch["labels"])
 
+    @same_chances()
     def outcomes(self, model: Any, progress: str | None = None) -> list[Any]:
         kind, names = self.kind, self.kind.names(model)
         return for_each_row(

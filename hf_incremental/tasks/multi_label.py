@@ -29,7 +29,14 @@ class MultiLabel(RowTask):
 
     def targets(self, rows: DatasetRows, names: Sequence[str]) -> list[Any]:
         lists = as_lists(require_labels(rows))
+        if {tuple(row) for row in lists} == {(0, 1), (1, 0)} and isinstance(lists[0][0], int):
+            raise DataError("Labels such as [1, 0] could be ids or a vector. Give names, or the floats [1.0, 0.0].")
         if is_indicator(lists):
+            if len(lists[0]) < len(names):
+                raise DataError(
+                    f"The rows have vectors of {len(lists[0])} labels, and the model has {len(names)}. Give the labels "
+                    "by name, or a place for each of the model's."
+                )
             lists = [[index for index, value in enumerate(row) if value] for row in lists]
         name = namer(names)
         for position, row in enumerate(lists):

@@ -2,6 +2,7 @@
 
 import uuid
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from functools import partial
 from itertools import chain, pairwise
 from typing import Any
@@ -12,15 +13,23 @@ import transformers
 
 from hf_incremental.architecture import input_names
 from hf_incremental.errors import DataError
+from hf_incremental.files.scratch import scratch_folder
 from hf_incremental.rows import Batch, ListedRows
+from hf_incremental.rows.chances import same_chances
 from hf_incremental.rows.collation import LABEL_KEYS, Collator
 from hf_incremental.rows.encoding import max_tokens, raw_columns
 from hf_incremental.rows.padding import IGNORED, MASK, SEGMENTS, Padding
+from hf_incremental.rows.streams import IN_MEMORY_BYTES
 from hf_incremental.tasks.language import CausalLM, LanguageTask, Seq2Seq
 
 MAX_TOKENS = 1024
 BLOCK_TOKENS = 128
-_STOCK_COLLATORS = ("DataCollatorWithPadding", "DataCollatorForLanguageModeling", "DataCollatorForSeq2Seq")
+MASKING_TRIES = 20
+_STOCK_COLLATORS = (
+    transformers.DataCollatorWithPadding,
+    transformers.DataCollatorForLanguageModeling,
+    transformers.DataCollatorForSeq2Seq,
+)
 _INPUTS = ("input_ids", "input_features", "input_values", "pixel_values")
 
 
@@ -42,33 +51,42 @@ def tokenized(
     first = next(iter(dataset), None)
     if first is None:
         raise DataError("The data set has no rows.")
-    stock = collator in (None, transformers.default_data_collator) or type(collator).__name__ in _STOCK_COLLATORS
+    stock = collator in (None, transformers.default_data_collator) or type(collator) in (*_STOCK_COLLATORS, _Padded)
     if not isinstance(first, Mapping) or input_names(model).intersection(first).difference(LABEL_KEYS) or not stock:
         return dataset, collator or _collator(kind, model, tokenizer)
     if tokenizer is None or not isinstance(dataset, datasets.Dataset | datasets.IterableDataset):
         raise DataError("Raw texts need a `datasets` data set, and the model's tokenizer as `processing_class`.")
     target = next((key for key in (*LABEL_KEYS, "target") if isinstance(first.get(key), str)), None)
-    if isinstance(kind, Seq2Seq) and target is None:
-        raise DataError(f"The rows have no target texts, only {list(first)}. Rename their column to 'label'.")
     column = raw_columns({key: value for key, value in first.items() if key != target})[0]
     limit = max_tokens(model, tokenizer) or length or MAX_TOKENS
     length = min(limit, length or (BLOCK_TOKENS if continuous else MAX_TOKENS))
     if isinstance(kind, Seq2Seq):
-        encode = partial(_pairs, tokenizer, column, str(target), length)
+        encode = partial(_pairs, tokenizer, column, target, length)
     else:
         encode = partial(_pieces, tokenizer, column, isinstance(kind, CausalLM), length, continuous)
-    # A fingerprint of our own spares hashing the tokenizer, and no cached result may answer for it.
-    options = {"new_fingerprint": uuid.uuid4().hex} if isinstance(dataset, datasets.Dataset) else {}
-    rows = dataset.map(encode, batched=True, remove_columns=list(first), **options)
+    rows = dataset.map(encode, batched=True, remove_columns=list(first), **_uncached(dataset))
     if next(iter(rows), None) is None:
         raise DataError("The texts are all empty.")
-    masks = type(collator) is transformers.DataCollatorForLanguageModeling and collator.mlm  # type: ignore[union-attr]
-    return rows, collator if masks and collator and kind.flag == "masked-lm" else _collator(kind, model, tokenizer)
+    masks = getattr(collator, "mlm", False) and kind.flag == "masked-lm"
+    return rows, collator if masks and collator else _collator(kind, model, tokenizer)
+
+
+def _uncached(dataset: Any) -> dict[str, Any]:
+    """`map` would hash the tokenizer, and leave a copy of the rows in the user's folder."""
+    if not isinstance(dataset, datasets.Dataset):
+        return {}
+    small = dataset.data.nbytes <= IN_MEMORY_BYTES
+    place = {"keep_in_memory": True} if small else {"cache_file_name": str(scratch_folder() / "rows.arrow")}
+    return {"new_fingerprint": uuid.uuid4().hex, **place}
 
 
 def _collator(kind: LanguageTask, model: Any, tokenizer: Any) -> Collator:
-    if isinstance(kind, CausalLM | Seq2Seq):
-        return partial(_padded, padding_of(model, tokenizer), isinstance(kind, CausalLM))
+    if isinstance(kind, CausalLM):
+        return _Padded(padding_of(model, tokenizer))
+    if tokenizer is None:
+        raise DataError("The rows cannot be batched. Pass the model's tokenizer as `processing_class`.")
+    if isinstance(kind, Seq2Seq):
+        return transformers.DataCollatorForSeq2Seq(tokenizer, model)
     return transformers.DataCollatorForLanguageModeling(tokenizer)
 
 
@@ -77,11 +95,18 @@ def padding_of(model: Any, tokenizer: Any) -> Padding:
     return Padding(Padding.of(model, tokenizer).token)
 
 
-def _padded(padding: Padding, predicts_itself: bool, items: list[Any]) -> Batch:
-    rows = [{key: torch.as_tensor(item[key]) for key in ("input_ids", MASK, "labels") if key in item} for item in items]
-    if predicts_itself:
-        rows = [{"labels": row["input_ids"].where(row.get(MASK, torch.ones(1)) > 0, IGNORED), **row} for row in rows]
-    return padding.join(rows)
+@dataclass(frozen=True)
+class _Padded:
+    """A causal model's collator. The stock one needs a padding token, and unlearns it where that also ends a text."""
+
+    padding: Padding
+
+    def __call__(self, items: list[Any]) -> Batch:
+        keys = ("input_ids", MASK, "labels")
+        rows = [{key: torch.as_tensor(item[key]) for key in keys if key in item} for item in items]
+        return self.padding.join(
+            [{"labels": row["input_ids"].where(row.get(MASK, torch.ones(1)) > 0, IGNORED), **row} for row in rows]
+        )
 
 
 def _texts(columns: Mapping[str, list[Any]], column: str) -> list[str]:
@@ -90,9 +115,11 @@ def _texts(columns: Mapping[str, list[Any]], column: str) -> list[str]:
     return columns[column]
 
 
-def _pairs(tokenizer: Any, column: str, target: str, length: int, columns: Any) -> dict[str, Any]:
-    tokens = tokenizer(_texts(columns, column), text_target=_texts(columns, target), truncation=True, max_length=length)
-    return {key: tokens[key] for key in ("input_ids", "labels")}
+def _pairs(tokenizer: Any, column: str, target: str | None, length: int, columns: Any) -> dict[str, Any]:
+    tokens = tokenizer(
+        _texts(columns, column), text_target=target and _texts(columns, target), truncation=True, max_length=length
+    )
+    return {key: tokens[key] for key in ("input_ids", "labels") if key in tokens}
 
 
 def _pieces(tokenizer: Any, column: str, causal: bool, length: int, continuous: bool, columns: Any) -> dict[str, Any]:
@@ -116,21 +143,30 @@ def listed_rows(
     """What the collator makes of each item alone. Its random masks are the same in every run."""
     kept = input_names(model) | {*LABEL_KEYS, "seq_lengths"}
     rows: list[Batch] = []
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(0)
+    with same_chances():
         for item in items:
             if isinstance(item, Mapping) and not keep_columns:
+                if kept.isdisjoint(item):
+                    raise DataError(
+                        f"The rows have no model inputs, only {list(item)}. Tokenize them. `SFTTrainer` does that only "
+                        "for the rows that it is created with, so create a new one for each task."
+                    )
                 item = {key: value for key, value in item.items() if key in kept}
-            rows += _unpacked(kind, collator([item]))
-    rows = [row for row in rows if (kind.predicted(row["labels"]) != IGNORED).any()]
+            # A short row may draw no mask.
+            tries = range(MASKING_TRIES if kind.flag == "masked-lm" else 1)
+            rows += next(filter(None, (_predictable(kind, collator([item])) for _ in tries)), [])
     return ListedRows(rows, padding_of(model, tokenizer))
+
+
+def _predictable(kind: LanguageTask, batch: Mapping[str, Any]) -> list[Batch]:
+    return [row for row in _unpacked(kind, batch) if (kind.predicted(row["labels"]) != IGNORED).any()]
 
 
 def _unpacked(kind: LanguageTask, batch: Mapping[str, Any]) -> Iterator[Batch]:
     if "labels" not in batch:
         raise DataError(
-            f"The rows reach the model without `labels`, only {list(batch)}. Add that column, or pass a "
-            "`data_collator` that makes it, such as `DataCollatorForLanguageModeling`."
+            f"The rows reach the model without `labels`, only {list(batch)}. Add that column, or target texts "
+            "as 'label', or pass a `data_collator` that makes it, such as `DataCollatorForLanguageModeling`."
         )
     if sum(key in batch for key in _INPUTS) != 1:
         raise DataError(f"Expected rows with one kind of input, got {list(batch)}.")

@@ -75,7 +75,7 @@ class FinetuneTask(ABC):
 
     def _divide(self, given: Labelled) -> list[int]:
         """Take the task's rows, and return the positions of those that are set aside."""
-        self.given, self.digest = given, RowSet(given.rows, given.targets).digest
+        self.given, self.digest = given, RowSet(given.rows, given.contents()).digest
         self.buffer.give_way(given)
         aside = self._set_aside(given) if len(given) else []
         self.buffer.held = self.buffer.held + records_of(given, aside, self.number, held_out=True)

@@ -100,16 +100,6 @@ class HeadTask(FinetuneTask):
         found = [ids[label] for target in self.new.targets for label in self.kind.labels_of(target)]
         return counts + torch.tensor(found, dtype=torch.long).bincount(minlength=len(counts))
 
-    def _annotated(self) -> Tensor:
-        """For each of `rows`, the labels that occur in its task. Of the others the row says nothing."""
-        tasks = [self.number] * len(self.new) + [record["task"] for record in self.buffer.replayed]
-        ids = {name: index for index, name in enumerate(self.given.names)}
-        table = torch.zeros(self.number + 1, len(ids), dtype=torch.bool)
-        for task, target in zip(tasks, self.rows.targets, strict=True):
-            table[task, [ids[label] for label in self.kind.labels_of(target)]] = True
-        self._tasks = torch.tensor(tasks, dtype=torch.long)
-        return table
-
     def _feature_weight(self, all_rows: float) -> float:
         """What there is to keep, against what there is to learn. A first task keeps a little of the encoder."""
         return max(MIN_OLD_SHARE, 1 - len(self.new) / all_rows)

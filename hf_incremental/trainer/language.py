@@ -3,6 +3,7 @@ pass of its own, so packing, streams and custom losses stay as they are."""
 
 import logging
 import math
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from itertools import islice
@@ -25,7 +26,7 @@ from hf_incremental.rows import Batch, ListedRows, evaluating, for_each_row, on_
 from hf_incremental.rows.collation import Collator
 from hf_incremental.rows.encoding import max_tokens
 from hf_incremental.rows.padding import IGNORED
-from hf_incremental.rows.streams import is_stream, without
+from hf_incremental.rows.streams import content_of, is_stream, without
 from hf_incremental.tasks import Labelled, LanguageTask
 from hf_incremental.tasks.texts import listed_rows, padding_of, tokenized
 from hf_incremental.trainer.finetune import FinetuneTask
@@ -58,18 +59,27 @@ class LanguageModelTask(FinetuneTask):
                 raise DataError("This model cannot sample rows from itself. Prepare it on a sample of its old data.")
             return
         self.dataset, self.collator = tokenized(kind, dataset, model, setting.processor, collator)
-        self.size = setting.step_rows * max(setting.args.max_steps, 0) if is_stream(dataset) else len(self.dataset)
-        positions, items = sample_of(self.dataset, max(SAMPLE_ROWS, self.buffer.selection.per_label), setting.args.seed)
-        self.size = max(self.size, len(items))
-        wanted = min(MAX_HELD_ROWS, self._held_places(), self.size // self._one_in, len(items) // 2)
-        held = wanted if self.setting.config.replay != "none" or self.protection.adapts else 0
-        parts = [self._listed(part).rows for part in (items[:held], items[held:])]
+        wanted = max(SAMPLE_ROWS, self.buffer.selection.per_label)
+        positions, items = sample_of(self.dataset, wanted, setting.args.seed)
+        endless = max(wanted, setting.step_rows * setting.args.max_steps)
+        self.size = len(items) if len(items) < wanted else endless if is_stream(dataset) else len(self.dataset)
+        held = self._held_among(items)
+        parts = [self._listed([item for at, item in enumerate(items) if (at in held) == own]).rows for own in (1, 0)]
         if not parts[1]:
             raise DataError("No row has a token to predict. Check the rows' `labels` and their length.")
-        self._aside, self.dataset = len(parts[0]), without(self.dataset, positions[:held])
+        self._aside, self.dataset = len(parts[0]), without(self.dataset, {positions[at]: items[at] for at in held})
         self._divide(self._labelled([*parts[0], *parts[1]]))
         if self.has_old and not self.buffer.replayed and not setting.preparing:
             self._replay_generated()
+
+    def _held_among(self, items: list[Any]) -> list[int]:
+        if self.setting.config.replay == "none" and not self.protection.adapts:
+            return []
+        # A row that has a twin would be trained on all the same. A stream's are left out as they come.
+        keys = list(map(content_of, items))
+        copies = Counter(keys)
+        count = min(MAX_HELD_ROWS, self._held_places(), self.size // self._one_in, len(copies) // 2)
+        return [at for at, key in enumerate(keys) if copies[key] == 1][:count]
 
     def _listed(self, items: list[Any]) -> ListedRows:
         keep_columns = not self.setting.args.remove_unused_columns

@@ -95,6 +95,7 @@ class Loop:
             protection.ewc.add_gradient(scaler and scaler.scale(torch.ones((), device=loss.device)))
         if is_last and protection.shutoff:
             protection.shutoff.zero_gradients()
+            protection.follow(self._trainer.optimizer)
         self._finite.watch(loss.isfinite() | is_empty)
         return loss
 

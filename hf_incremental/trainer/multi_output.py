@@ -1,5 +1,7 @@
 """A task of a multi-label classifier or a regression, whose outputs do not compete with one another."""
 
+import logging
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
@@ -12,12 +14,17 @@ from hf_incremental.heads.linear import find_head, head_inputs, head_values, row
 from hf_incremental.heads.refit import Examples, drawn_features, least_squares_head, logistic_head
 from hf_incremental.heads.statistics import CHUNK_ROWS, LabelStatistics
 from hf_incremental.protect.distillation import FeatureDistillation
+from hf_incremental.replay.buffer import beside, records_of
 from hf_incremental.replay.candidates import Reading
-from hf_incremental.rows import Batch
+from hf_incremental.replay.generated import random_rows
+from hf_incremental.replay.schedule import replay_draws
+from hf_incremental.rows import Batch, ListedRows
 from hf_incremental.tasks import Labelled
 from hf_incremental.trainer.head_task import HeadTask
 from hf_incremental.trainer.tuning import calibrate_batch_norms, without_dropout
 
+RANDOM_ROWS = 256
+MIN_SHOWING_ROWS = 5
 POOLED = "pooled."
 """The start of the names of the statistics of all rows' features, whatever their labels."""
 NEVER = -20.0
@@ -40,12 +47,17 @@ class MultiOutputTask(HeadTask):
         self._pooled = LabelStatistics.from_tensors(stored) if stored else empty
         if self.setting.preparing:
             return
+        if self.has_old and not (self._pooled.counts[0] or self.buffer.replayed):
+            self._replay_random_rows()
         self._grow_head()
         if config.realign_head and not self.has_old:
             calibrate_batch_norms(model, self.new.rows)
         self._before, self._previous_head = self._read("Reading").features, head_values(model)
-        # Where no row shows an old label, the rows could only teach its absence.
-        self._unshown = ~self._annotated().any(0) & torch.isin(torch.arange(len(self.given.names)), self.old)
+        # Where few real rows show an old label, the rows could only teach its absence.
+        real = self.new.targets + [record["label"] for record in self.buffer.replayed if record["task"]]
+        shown = Counter(label for target in real for label in self.kind.labels_of(target))
+        rare = torch.tensor([shown[name] < MIN_SHOWING_ROWS for name in self.given.names])
+        self._unshown = rare & torch.isin(torch.arange(len(rare)), self.old)
         self._drawn = self._stand_in_examples()
         seen = self._with_task(self._pooled, self._before)
         distils = config.distill != "none" and (self.has_old or config.realign_head)
@@ -57,7 +69,22 @@ class MultiOutputTask(HeadTask):
         # Distillation has no unit, so it is brought to that of the loss.
         targets = self._targets(list(range(0, len(self.rows), -(-len(self.rows) // CHUNK_ROWS))))
         targets = torch.cat([targets.view(len(targets), -1), *([self._drawn.targets] if self._drawn else [])])
-        self._distill_weight *= float(targets.var(0, correction=0).mean())
+        spreads = (
+            values.var(0, correction=0).mean() for values in (targets, self._previous(self._before[:CHUNK_ROWS]))
+        )
+        self._distill_weight *= float(max(spreads))
+
+    def _replay_random_rows(self) -> None:
+        """They count as task 0, and have what the model makes of them as their targets."""
+        logging.getLogger(__name__).warning(
+            "The model has had none of its old rows, so little protects what it knew. Measure that on evaluation "
+            "rows, and run `prepare` first on any old rows that you still have."
+        )
+        if inputs := random_rows(self.model, self.setting.processor, RANDOM_ROWS, self.setting.args.seed):
+            rows = self._as_predicted(Labelled(self.kind, ListedRows(inputs, self.new.rows.padding), [], []))
+            self.buffer.replayed = records_of(rows, range(len(rows)))
+            self.rows = self.new.then(beside(self.given, self.buffer.replayed))
+            self.draws = replay_draws(len(self.new), len(rows))
 
     def _with_task(self, statistics: LabelStatistics, features: Tensor) -> LabelStatistics:
         return statistics.add(features[: len(self.new)], torch.zeros(len(self.new), dtype=torch.long))

@@ -4,7 +4,7 @@ from typing import Any
 
 from hf_incremental.config import DEFAULT_ALPHA, DEFAULT_SHARE, IncrementalConfig
 from hf_incremental.errors import IncrementalError
-from hf_incremental.protect.adaptation import Adaptation
+from hf_incremental.protect.adaptation import LANGUAGE_START, Adaptation
 from hf_incremental.protect.ewc import ElasticPenalty
 from hf_incremental.protect.importance import Importance
 from hf_incremental.protect.shutoff import FisherShutoffCallback
@@ -17,7 +17,7 @@ class Protection:
         self._config, self._method = config, config.protection(language)
         self.shutoff: FisherShutoffCallback | None = None
         self.ewc: ElasticPenalty | None = None
-        self.adaptation = Adaptation(share=DEFAULT_SHARE)
+        self.adaptation = Adaptation(LANGUAGE_START if language else 1.0, DEFAULT_SHARE)
 
     @property
     def adapts(self) -> bool:
@@ -44,20 +44,29 @@ class Protection:
             )
         if self._method == "shutoff":
             share = DEFAULT_SHARE if config.shutoff_share is None else config.shutoff_share
-            alpha = DEFAULT_ALPHA if config.alpha is None else config.alpha
-            self.shutoff = FisherShutoffCallback(model, importance, share, config.shutoff_mode, alpha)
+            self.shutoff = FisherShutoffCallback(model, importance, share, config.shutoff_mode, self.alpha)
         elif self._method == "ewc":
             self.ewc = ElasticPenalty(model, importance, config.ewc_lambda)
             self._first_lambda = self.ewc.strength
+        self.adapt(self.adaptation)
 
     def adapt(self, adaptation: Adaptation) -> None:
         config, self.adaptation = self._config, adaptation
-        if self.shutoff and config.alpha is None:
-            self.shutoff.alpha = DEFAULT_ALPHA * adaptation.strength
         if self.shutoff and config.shutoff_share is None and adaptation.share != self.shutoff.share:
             self.shutoff.set_share(adaptation.share)
         if self.ewc and config.ewc_lambda is None:
             self.ewc.strength = self._first_lambda * adaptation.strength
+
+    @property
+    def alpha(self) -> float:
+        return DEFAULT_ALPHA * self.adaptation.strength if self._config.alpha is None else self._config.alpha
+
+    def follow(self, optimizer: Any) -> None:
+        """Scale an α that was not given with the learning rate's schedule. A pull-back that outlasted the steps would
+        undo all that the shut-off weights have learned."""
+        group = optimizer.param_groups[0]
+        if self.shutoff and self._config.alpha is None:
+            self.shutoff.alpha = self.alpha * (group["lr"] / group["initial_lr"] if group.get("initial_lr") else 1)
 
     def count_activations(self, counted: bool) -> None:
         if self.shutoff:
@@ -66,5 +75,5 @@ class Protection:
     def record(self) -> dict[str, Any]:
         """The entries of the task's record: the values that training ended with."""
         if shutoff := self.shutoff:
-            return {"shutoff": {"alpha": shutoff.alpha, "share": shutoff.share, "layers": shutoff.layer_shares()}}
+            return {"shutoff": {"alpha": self.alpha, "share": shutoff.share, "layers": shutoff.layer_shares()}}
         return {"ewc_lambda": self.ewc.strength} if self.ewc else {}

@@ -9,8 +9,9 @@ import torch
 from transformers import TrainerCallback
 
 from hf_incremental.processes import from_main, together
-from hf_incremental.protect.adaptation import FAIR_PRICE, MARGIN, Adaptation, excess
+from hf_incremental.protect.adaptation import MARGIN, Adaptation, excess, fair_excess
 from hf_incremental.rows import for_each_row
+from hf_incremental.rows.chances import same_chances
 from hf_incremental.sharding import is_sharded, reshard
 from hf_incremental.tasks import Labelled
 from hf_incremental.trainer.finetune import FinetuneTask
@@ -33,8 +34,10 @@ class Steering(TrainerCallback):
         size = min(OLD_ROWS, max(8, OLD_TOKENS // max(1, int(old.rows.lengths.mean()))))
         # A stated limit is on the probe's own scores, so it takes all of its rows.
         self._old = old if self._limit is not None else Probe(old.source, _sample(old.rows, size), {})
+        # A task too small to set rows aside is judged by its own.
         self._new = _sample(new.rows if len(new.rows) else task.new, math.ceil(size * NEW_SHARE))
         self._start = self._losses() if self._limit is None else (0.0, 0.0)
+        self._best_gain = 0.0
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         step_rows = state.train_batch_size * args.gradient_accumulation_steps * args.world_size
@@ -44,6 +47,7 @@ class Steering(TrainerCallback):
         self._interval = max(1, state.max_steps // MAX_CHECKS, min(affordable, state.max_steps // 4))
         if last := next((entry for entry in reversed(state.log_history) if _LOGGED in entry), None):
             self._task.protection.adapt(Adaptation(last[_LOGGED], last["protection_share"]))
+            self._best_gain = last["best_gain"]
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if state.global_step % self._interval or state.global_step >= state.max_steps:
@@ -53,19 +57,27 @@ class Steering(TrainerCallback):
             measured = self._measured()
         reshard(self._task.model)
         with together(args):
-            forgotten, allowed = from_main(measured)
-        adapted = self._task.protection.adaptation.after(excess(forgotten, allowed))
+            forgotten, gain = from_main(measured)
+        self._best_gain = max(self._best_gain, gain)
+        over = (
+            fair_excess(forgotten, gain, self._best_gain)
+            if self._limit is None
+            else excess(forgotten, MARGIN * self._limit)
+        )
+        adapted = self._task.protection.adaptation.after(over)
         self._task.protection.adapt(adapted)
         entry = {_LOGGED: adapted.strength, "protection_share": adapted.share, "forgotten": forgotten}
-        state.log_history.append(entry | {"allowed": allowed, "epoch": state.epoch, "step": state.global_step})
+        state.log_history.append(
+            entry | {"best_gain": self._best_gain, "epoch": state.epoch, "step": state.global_step}
+        )
 
     def _measured(self) -> tuple[float, float]:
-        """What has been forgotten, and how much may be."""
+        """What has been forgotten, and, where no limit is stated, what has been gained."""
         if self._limit is None:
             old, new = self._losses()
-            return old - self._start[0], FAIR_PRICE * (self._start[1] - new)
+            return old - self._start[0], self._start[1] - new
         with self._task.setting.autocast():
-            return self._old.forgotten(self._old.rows.outcomes(self._task.model)) or 0.0, MARGIN * self._limit
+            return self._old.forgotten(self._old.rows.outcomes(self._task.model)) or 0.0, 0.0
 
     def _losses(self) -> tuple[float, float]:
         model = self._task.model
@@ -73,7 +85,7 @@ class Steering(TrainerCallback):
         def mean(rows: Labelled) -> float:
             return fmean(for_each_row(model, rows, lambda batch: rows.losses(model, batch).tolist()))
 
-        with self._task.setting.autocast():
+        with self._task.setting.autocast(), same_chances():
             return mean(self._old.rows), mean(self._new)
 
 

@@ -1,5 +1,7 @@
 """A task of a tagger, whose rows may call the entities of other tasks "O"."""
 
+import logging
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -8,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from hf_incremental.files.table import quoted
 from hf_incremental.heads.linear import find_head, head_values, set_head, silenced
 from hf_incremental.processes import sum_in_place
 from hf_incremental.protect.token_distillation import merged
@@ -29,10 +32,11 @@ class TaggingTask(HeadTask):
         self._grow_head()
         names = self.given.names
         self._outside = next((names.index(name) for name in OUTSIDE if name in names), None)
-        types = list(map(entity_type, names))
-        same_type = torch.tensor([[one == other for other in types] for one in types])
-        annotated = (self._annotated()[:, :, None] & same_type).any(1)
         is_old = torch.isin(torch.arange(len(names)), self.old)
+        if self.has_old:
+            self._note_previous(~is_old)
+        self._tasks = torch.tensor([self.number] * len(self.new) + [record["task"] for record in self.buffer.replayed])
+        annotated = self._annotated()
         is_entity = torch.arange(len(names)) != (-1 if self._outside is None else self._outside)
         self._unsaid = ~annotated & (is_old | annotated[self.number]) & is_entity
         """For each task, the tags that its "O" may stand for."""
@@ -40,8 +44,30 @@ class TaggingTask(HeadTask):
         """For each task, the tags on which the previous model has no say."""
         self._untaught[self.number] |= annotated[self.number] & is_entity
         self._distils = self.has_old and self.setting.config.distill != "none"
-        if self._distils:
-            self._note_previous(~is_old)
+
+    def _annotated(self) -> Tensor:
+        """For each task, the tags of the entity types that its rows were tagged for.
+
+        One stray tag must not turn all other entities of its type into counter-examples. So a type counts only if no
+        fewer words have it than the previous model finds among those that the rows call "O".
+        """
+        names = self.given.names
+        types = list(map(entity_type, names))
+        tagged, missed = Counter[tuple[int, str]](), Counter[tuple[int, str]]()
+        for at, (task, tags) in enumerate(zip(self._tasks.tolist(), self.rows.targets, strict=True)):
+            tagged.update((task, entity_type(tag)) for tag in tags if tag is not None)
+            if self.has_old:
+                found = self._previous[self._ends[at] : self._ends[at + 1]].argmax(1).tolist()
+                missed.update((task, types[id]) for id, tag in zip(found, tags, strict=True) if tag in OUTSIDE)
+        if partly := sorted(
+            kind for task, kind in tagged if task == self.number and tagged[task, kind] < missed[task, kind]
+        ):
+            logging.getLogger(__name__).warning(
+                f"The rows tag {quoted(partly, 5)} less often than the model finds them untagged, so their 'O' is not "
+                "taken to rule those out."
+            )
+        tasks = range(self.number + 1)
+        return torch.tensor([[tagged[task, kind] >= max(1, missed[task, kind]) for kind in types] for task in tasks])
 
     @torch.no_grad()
     def _note_previous(self, is_new: Tensor) -> None:

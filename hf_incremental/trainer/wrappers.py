@@ -48,7 +48,11 @@ def wrapping(trainer: Any) -> Iterator[None]:
 
 
 def _unwrap(trainer: Any, model: Any) -> None:
+    own_forward = vars(model).get("_original_forward")
     trainer.accelerator.unwrap_model(model, keep_fp32_wrapper=False)
+    if own_forward:
+        # Accelerate also strips the wrapper that TRL had put there before it.
+        model.forward = own_forward
     # After an evaluation or an earlier task, Accelerate would take the model for wrapped, and train it without DDP.
     vars(model).pop("_is_accelerate_prepared", None)
     trainer.model = trainer.model_wrapped = trainer.callback_handler.model = model

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from hf_incremental.checkpoint.locate import find_state
-from hf_incremental.protect.adaptation import SHARE_RANGE, Adaptation, excess
+from hf_incremental.protect.adaptation import SHARE_RANGE, Adaptation, excess, fair_excess
 from hf_incremental.protect.ewc import ElasticPenalty
 from hf_incremental.protect.importance import Importance
 from hf_incremental.protect.token_distillation import divergence, likeliest, merged
@@ -41,6 +41,11 @@ def test_adaptation_settles_where_the_allowed_amount_is_forgotten():
         state = state.after(excess(forgotten=(50 / state.strength) ** 0.5, allowed=1.0))
     assert state.strength == pytest.approx(50, rel=0.01)
     assert 0.5 < state.share <= SHARE_RANGE[1]
+
+
+def test_protection_eases_when_it_costs_the_new_task():
+    assert fair_excess(forgotten=1.0, gain=0.5, best_gain=0.5) == 1
+    assert fair_excess(forgotten=1.0, gain=0.3, best_gain=0.5) == -1
 
 
 @pytest.mark.parametrize("vocabulary", [20, 500])

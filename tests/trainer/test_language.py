@@ -139,7 +139,7 @@ def test_resuming_restores_alpha_and_the_replay_order(train, make_trainer, learn
     record = train(whole, texts(SECOND), **args).history[-1]
     trainer = make_trainer(resumed, texts(SECOND), trainer_kwargs={"processing_class": tokenizer()}, **args)
     trainer.train(str(tmp_path / "run" / "checkpoint-17"))
-    assert record["shutoff"]["alpha"] != 0.1
+    assert record["shutoff"]["alpha"] != pytest.approx(0.01)
     assert trainer.history[-1] == record
     assert tiny.same_weights(tiny.weights(whole), tiny.weights(resumed))
 
@@ -150,7 +150,7 @@ def test_a_stated_limit_steers_the_protection_and_is_reported(train, learned):
     assert tight["measured"] < loose["measured"] / 2
     assert loose["held"] is True
     assert tight["held"] is (tight["measured"] <= 1e-4)
-    assert records[0]["shutoff"]["alpha"] > 0.1 > records[1]["shutoff"]["alpha"]
+    assert records[0]["shutoff"]["alpha"] > 0.01 > records[1]["shutoff"]["alpha"]
     assert records[0]["shutoff"]["share"] > 0.5 > records[1]["shutoff"]["share"]
 
 
@@ -181,7 +181,7 @@ def test_lora_has_state_only_for_its_own_weights(train, learned, tmp_path):
     train(model, texts(SECOND), learning_rate=1e-2, bf16=True, activation_checkpointing=True).save_model(tmp_path / "a")
     train(stock, texts(SECOND), cls=Trainer, learning_rate=1e-2)
     assert loss(model, FIRST) < loss(stock, FIRST) - 0.2
-    assert all("lora_" in name for name in attached(model).importance)
+    assert {"lora_" in name for name in attached(model).importance} == {True}
     again = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "a", is_trainable=True)
     assert len(train(again, texts(tiny.THIRD), num_train_epochs=1).history) == 3
 
@@ -191,11 +191,13 @@ def test_the_mixin_with_sft_trainer(learned, tmp_path, packing):
     class IncrementalSFT(IncrementalTrainerMixin, trl.SFTTrainer):
         pass
 
-    args = {"use_cpu": True, "bf16": False, "learning_rate": 3e-3, "max_steps": 25, "save_strategy": "no"}
+    args = {"use_cpu": True, "bf16": packing, "learning_rate": 3e-3, "max_steps": 25, "save_strategy": "no"}
     args = trl.SFTConfig(str(tmp_path), packing=packing, max_length=24, disable_tqdm=True, **args)
     ours, stock, rows = load(learned), load(learned), texts(SECOND).remove_columns("label")
     for kind, model in ((IncrementalSFT, ours), (trl.SFTTrainer, stock)):
-        kind(model=model, args=args, train_dataset=rows, processing_class=tokenizer()).train()
+        trainer = kind(model=model, args=args, train_dataset=rows, eval_dataset=rows, processing_class=tokenizer())
+        trainer.train()
+        assert trainer.evaluate()["eval_loss"] < 3.5
     assert loss(ours, FIRST) < loss(stock, FIRST) - 0.2
     assert loss(ours, SECOND) < loss(load(learned), SECOND) - 1
     assert max(len(row["input_ids"]) for row in attached(ours).replay) < 13
@@ -242,3 +244,35 @@ def test_rows_without_labels_are_refused_before_training(make_trainer, learned):
     rows = tiny.tokenized(texts(SECOND)).remove_columns("label")
     with pytest.raises(DataError, match="without `labels`"):
         make_trainer(load(learned), rows).train()
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "t5"])
+def test_raw_rows_are_evaluated_during_training_and_leave_no_files(make_trainer, tmp_path, kind):
+    texts(FIRST).save_to_disk(tmp_path / "rows")
+    rows, files = Dataset.load_from_disk(tmp_path / "rows"), set((tmp_path / "rows").iterdir())
+    options = {"processing_class": tokenizer(), "eval_dataset": rows}
+    trainer = make_trainer(
+        language_model(kind), rows, trainer_kwargs=options, eval_strategy="epoch", label_smoothing_factor=0.1
+    )
+    trainer.train()
+    first, second = (entry["eval_loss"] for entry in trainer.state.log_history if "eval_loss" in entry)
+    assert second < first
+    assert set((tmp_path / "rows").iterdir()) == files
+
+
+def test_rows_set_aside_from_a_shuffled_stream_stay_aside(train, learned):
+    model, trained = load(learned), set()
+    model.register_forward_pre_hook(
+        lambda module, args, kwargs: trained.update(
+            tuple(ids[ids != 0].tolist()) for ids in kwargs["input_ids"] if module.training
+        ),
+        with_kwargs=True,
+    )
+    record = train(model, texts(SECOND).to_iterable_dataset().shuffle(0), max_steps=15).history[-1]
+    assert (record["rows"], record["rows_set_aside"]) == (80, 4)
+    assert not trained & {tuple(row["input_ids"]) for row in attached(model).replay if row["held_out"]}
+
+
+def test_other_targets_make_another_task(train):
+    tasks = (texts(FIRST), texts(FIRST).map(lambda row: {"label": "druma"}))
+    assert len({train(language_model("t5"), rows, max_steps=1).history[-1]["digest"] for rows in tasks}) == 2

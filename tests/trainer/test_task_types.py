@@ -9,11 +9,11 @@ import pytest
 import soundfile
 import torch
 import transformers
-from datasets import Audio, Dataset, Image
+from datasets import Audio, ClassLabel, Dataset, Image, List
 from PIL import Image as Picture
 from transformers import AutoConfig, DataCollatorForTokenClassification, Trainer
 
-from hf_incremental import add_labels
+from hf_incremental import DataError, add_labels
 from hf_incremental.checkpoint.locate import attached
 from hf_incremental.tasks import labelled, rows_of
 from tests import tiny
@@ -225,3 +225,93 @@ def test_audio(make_trainer):
     assert figures(model, tones(old + new, 1), processor)["accuracy"] > 0.9
     assert figures(stock, tones(old, 1), processor)["accuracy"] < 0.7
     assert attached(model).replay[0]["audio"].startswith(b"RIFF")
+
+
+def test_a_random_transform_is_not_taken_for_drift(make_trainer):
+    model = image_model("vit")[0]
+
+    def jittered(rows):
+        values = [
+            torch.tensor(np.array(image)).permute(2, 0, 1) / 255 + torch.randn(3, 1, 1) / 4 for image in rows["image"]
+        ]
+        return {"pixel_values": values, "label": rows["label"]}
+
+    means = []
+    for colours in (["red", "green"], ["blue", "grey"]):
+        rows, options = pictures(colours).with_transform(jittered), {"processing_class": None}
+        make_trainer(model, rows, {"replay": "none"}, trainer_kwargs=options, learning_rate=0).train()
+        means.append(attached(model).statistics["means"][:2])
+    torch.testing.assert_close(*means)
+
+
+@pytest.fixture
+def from_stock(make_trainer):
+    """Two copies of a model that a stock `Trainer` has taught."""
+
+    def run(model, rows, **options):
+        make_trainer(model, as_stock(model, rows), cls=Trainer, trainer_kwargs=options, num_train_epochs=20).train()
+        return model, copy.deepcopy(model)
+
+    return run
+
+
+def test_a_stock_regression_is_protected(from_stock, make_trainer, caplog):
+    ours, stock = from_stock(tiny.classifier(num_labels=1), scored(FIRST))
+    make_trainer(ours, scored(["drum"]), num_train_epochs=8).train()
+    make_trainer(stock, as_stock(stock, scored(["drum"])), cls=Trainer, num_train_epochs=8).train()
+    assert figures(ours, scored(FIRST, 1))["loss"] < figures(stock, scored(FIRST, 1))["loss"] / 4
+    assert "none of its old rows" in caplog.text
+
+
+def test_a_stock_multi_label_model_does_not_give_new_labels_to_old_rows(from_stock, make_trainer):
+    model = tiny.classifier(problem_type="multi_label_classification", id2label=dict(enumerate(FIRST)))
+    ours = from_stock(model, with_two_topics(FIRST))[0]
+    make_trainer(ours, with_two_topics(SECOND), num_train_epochs=4).train()
+    assert figures(ours, with_two_topics(FIRST, 1))["f1"] > 0.85
+
+
+def test_one_stray_tag_does_not_erase_its_type(from_stock, make_trainer, caplog):
+    names = ["O", *(f"B-{topic}" for topic in FIRST)]
+    model = transformers.AutoModelForTokenClassification.from_config(tiny.config(id2label=dict(enumerate(names))))
+    ours = from_stock(model, tagged(FIRST), data_collator=DataCollatorForTokenClassification(tiny.tokenizer()))[0]
+    new = tagged(SECOND, 1).add_item({"tokens": ["applea", "the", "a"], "ner_tags": ["B-apple", "O", "O"]})
+    make_trainer(ours, new, num_train_epochs=6).train()
+    assert figures(ours, tagged(FIRST + SECOND, 2))["f1"] > 0.95
+    assert "tag 'apple' less often" in caplog.text
+
+
+def test_sentences_tagged_anew_for_other_types_keep_their_stored_rows(make_trainer):
+    model = transformers.AutoModelForTokenClassification.from_config(tiny.config())
+    for types in (FIRST, SECOND):
+        make_trainer(model, tagged(types)).train()
+    assert {f"B-{topic}" for topic in FIRST} <= {tag for tags in attached(model).replay["label"] for tag in tags}
+
+
+def test_token_ids_take_their_names_from_the_words_class_label(make_trainer):
+    model = transformers.AutoModelForTokenClassification.from_config(tiny.config())
+    for types in (FIRST, SECOND):
+        rows = tagged(types).cast_column("ner_tags", List(ClassLabel(names=["O", *(f"B-{one}" for one in types)])))
+        rows = rows.map(
+            lambda row: {
+                **tiny.tokenizer()(row["tokens"], is_split_into_words=True),
+                "labels": [-100, *row["ner_tags"], -100],
+            }
+        )
+        make_trainer(model, rows, num_train_epochs=6).train()
+    assert figures(model, tagged(FIRST + SECOND, 2))["f1"] > 0.95
+
+
+def test_a_byte_level_tokenizer_sees_the_spaces_between_words():
+    tokenizer = transformers.GPT2Tokenizer({"a": 0, "b": 1, "Ġ": 2, "<|endoftext|>": 3}, [], pad_token="<|endoftext|>")
+    model = transformers.AutoModelForTokenClassification.from_config(tiny.config())
+    rows = rows_of(model, [{"tokens": ["ab", "b"]}], tokenizer)
+    assert rows.batch([0])["input_ids"].tolist() == [tokenizer("ab b")["input_ids"]]
+
+
+@pytest.mark.parametrize(
+    ("labels", "message"), [([[1.0, 0.0]], "vectors of 2 labels"), ([[1, 0], [0, 1]], "ids or a vector")]
+)
+def test_vectors_that_could_be_misread_are_refused(make_trainer, labels, message):
+    model = tiny.classifier(problem_type="multi_label_classification", num_labels=3)
+    with pytest.raises(DataError, match=message):
+        make_trainer(model, Dataset.from_dict({"text": ["druma"] * len(labels), "label": labels})).train()

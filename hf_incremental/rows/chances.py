@@ -1,0 +1,24 @@
+"""Make a pass over rows repeatable."""
+
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+
+
+@contextmanager
+def same_chances() -> Iterator[None]:
+    """Random crops and masks fall the same way in each pass under this. Otherwise the difference between two passes
+    would be taken for a change of the model."""
+    python, numpy = random.getstate(), np.random.get_state()
+    with torch.random.fork_rng(devices=[]):
+        random.seed(0)
+        np.random.seed(0)
+        torch.default_generator.manual_seed(0)
+        try:
+            yield
+        finally:
+            random.setstate(python)
+            np.random.set_state(numpy)
