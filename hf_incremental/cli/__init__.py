@@ -23,6 +23,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 0
     # Of the processes that a launcher starts, the others show only their errors.
     progress = sys.stderr if is_main else io.StringIO()
+    # A gate whose verdict is cut off has not passed.
+    status = int(getattr(arguments, "max_drop", None) is not None)
     try:
         # Libraries print their progress to stdout, which is for results alone.
         with redirect_stdout(progress), redirect_stderr(progress):
@@ -36,5 +38,4 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:
         # As with `| head`. Python would complain again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), results.fileno())
-        return 0
     return status or 0

@@ -122,9 +122,11 @@ class Repository:
         if not (self._private_rows or self._wants_private) or (private := self.api.model_info(self.id).private):
             return
         # The Hub always says. A server of one's own, behind `HF_ENDPOINT`, may have no such notion.
-        if private is None:
+        if private is None and not self._private_rows:
             logger.warning(f"{self.api.endpoint} does not say whether {self.id} is private. Check who can read it.")
             return
+        if private is None:
+            raise CheckpointError(f"{self.api.endpoint} does not say whether {self.id} is private, and {_ROWS_ADVICE}")
         if self._private_rows:
             raise CheckpointError(f"{self.id} is public, and {_ROWS_ADVICE}")
         raise CheckpointError(f"{self.id} already exists and is public. Make it private on the Hub, or name another.")

@@ -97,7 +97,8 @@ class LanguageModelTask(FinetuneTask):
         return self.buffer.places(False, tasks) // PLACES_PER_HELD_ROW
 
     def _set_aside(self, given: Labelled) -> list[int]:
-        return list(range(min(self._held_places(), MAX_HELD_ROWS) if self.dataset is None else self._aside))
+        generated = min(self._held_places(), MAX_HELD_ROWS, len(given) // PLACES_PER_HELD_ROW)
+        return list(range(generated if self.dataset is None else self._aside))
 
     def _generated(self, count: int, length: int) -> list[Batch]:
         setting, tokenizer = self.setting, self.setting.processor

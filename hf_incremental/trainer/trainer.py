@@ -257,7 +257,7 @@ class IncrementalTrainerMixin(Publishing, Loading):
         if forgetting.get("limit") is not None:
             logger.warning(f"Forgetting: {verdict(record)}")
         if forgetting.get("measured") is not None:
-            metrics["forgotten"] = forgetting["measured"]
+            metrics["forgotten_in_task"] = forgetting["measured"]
         if forgetting.get("held") is not None:
             metrics["forgetting_limit_held"] = float(forgetting["held"])
         return metrics | transfer_figures(history)

@@ -133,8 +133,8 @@ def test_prepare_refuses_rows_of_other_labels(command, write, stock_model, tmp_p
 def test_a_language_model_is_prepared_from_its_own_text(command, tmp_path):
     model = language.language_model("gpt2")
     start = saved(model, language.tokenizer(), tmp_path / "start")
-    assert command("prepare", "--model", start, "--output", tmp_path / "ready", "--generated-rows", 40).status == 0
-    assert manifest(tmp_path / "ready")["tasks"][0]["replay_rows"] == 40
+    assert command("prepare", "--model", start, "--output", tmp_path / "ready", "--generated-rows", 10).status == 0
+    assert manifest(tmp_path / "ready")["tasks"][0]["replay_rows"] == 10
     ready = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "ready")
     assert tiny.same_weights(tiny.weights(ready), tiny.weights(model))
 

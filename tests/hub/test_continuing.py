@@ -111,12 +111,12 @@ def test_a_branch_has_tags_of_its_own(hub, pushed, learn):
     assert "task-2" not in pushed.tags
 
 
-@pytest.mark.parametrize("rows", ["private", "none"])
+@pytest.mark.parametrize("rows", ["public", "none"])
 def test_a_minimal_server_is_enough(hub, push, command, write, tmp_path, caplog, rows):
     hub.minimal = True
+    assert "does not say whether" in push().err
     assert [push("--hub-rows", rows).status for _ in range(2)] == [0, 0]
     assert "cannot move tags" in caplog.text
-    assert ("does not say whether" in caplog.text) == (rows == "private")
     flags = ["--train", write("second.csv", tiny.rows(SECOND, 8)), "--output", tmp_path / "second", "--hub-rows", rows]
     done = command("learn", "--model", "ann/intents", *flags, "--push-to-hub", "--hub-model-id", "ann/intents")
     assert done.status == 0, done.err

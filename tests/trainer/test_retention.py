@@ -43,7 +43,7 @@ def test_the_user_is_told_whether_the_limit_held(make_trainer, first_task, caplo
         model, tiny.rows(SECOND), recipe | {"max_forgetting": 0.05}, trainer_kwargs=options, num_train_epochs=8
     )
     before, metrics = tiny.accuracy(model, FIRST), trainer.train().metrics
-    assert metrics["forgotten"] == pytest.approx(before - tiny.accuracy(model, FIRST), abs=0.03)
+    assert metrics["forgotten_in_task"] == pytest.approx(before - tiny.accuracy(model, FIRST), abs=0.03)
     assert metrics["forgetting_limit_held"] == held
     assert f"the limit of 5 points {'held' if held else 'was exceeded'}" in caplog.text
     if not held:
