@@ -16,14 +16,15 @@ from torch.nn import functional
 from hf_incremental.heads.linear import head_inputs, head_values, set_head
 from hf_incremental.heads.statistics import LabelStatistics
 from hf_incremental.protect.channels import Channels, Probe
-from hf_incremental.protect.word_scores import LEAST_SHARE, word_scores, word_vectors
+from hf_incremental.protect.old_words import LEAST_SHARE, word_vectors
+from hf_incremental.protect.word_scores import word_scores
 from hf_incremental.rows.labels import model_labels
 
 PREFIX = "veto."
-WEIGHT = 12.0
+WEIGHT = 14.0
 FOLDS = 5
 # Of the new rows, each scored as if it had not been seen.
-ACCEPTED_SHARE = 0.95
+ACCEPTED_SHARE = 0.94
 # A higher one would turn away new rows, and save few old ones.
 MAX_THRESHOLD = 1.0
 # The cosine between the mean scores and what reaches the head.

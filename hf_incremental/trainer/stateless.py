@@ -1,6 +1,7 @@
 """How a classifier keeps the labels of which it has had no rows."""
 
 import logging
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,13 +10,14 @@ from torch.nn import functional
 from tqdm.auto import tqdm
 from transformers import PreTrainedTokenizerBase
 
+from hf_incremental.heads.linear import head_inputs
 from hf_incremental.heads.realign import realigned_head
 from hf_incremental.heads.stand_ins import stand_in_features
 from hf_incremental.heads.statistics import LabelStatistics
 from hf_incremental.processes import copy_from_main, on_main
 from hf_incremental.protect.channels import MAX_CHANNELS, Channels, has_room
+from hf_incremental.protect.old_words import OldWords
 from hf_incremental.protect.veto import FOLDS, Veto
-from hf_incremental.protect.word_scores import old_shares
 from hf_incremental.rows import evaluating
 from hf_incremental.rows.padding import split
 from hf_incremental.tasks import Labelled
@@ -32,24 +34,7 @@ MAX_VETO_LABELS = 8
 MIN_VETO_VOCABULARY = 1000
 VETO_ROWS = 5000
 PROBE_ROWS, PROBE_TOKENS = 32, 24
-
-
-def with_stand_ins(
-    statistics: LabelStatistics, model: Any, new: Labelled, labels: Tensor, setting: Setting
-) -> LabelStatistics:
-    """`statistics`, and those of generated stand-ins for the outputs `labels`."""
-    logging.getLogger(__name__).warning(
-        f"The model has no incremental state for {len(labels):,} labels, so they are kept from generated stand-ins. "
-        "They can still lose to a new label: measure them on evaluation rows, and add any old rows that you still "
-        "have to the task."
-    )
-    with setting.autocast():
-        progress = setting.progress("Recalling")
-        found = on_main(lambda: stand_in_features(model, new.rows, labels, setting.args.seed, progress))
-    # How many rows an old label had is unknown, so it counts as much as a new one.
-    rows = max(len(new) / len(new.labels()), MIN_STAND_IN_ROWS)
-    recalled = LabelStatistics.empty(found[0].shape[1]).add(*found).weighted(rows * len(labels) / len(found[1]))
-    return statistics.beside(recalled)
+MADE_UP_TEXTS = 400
 
 
 def extras_of(stored: dict[str, Tensor], kept: Tensor) -> dict[str, Tensor]:
@@ -75,6 +60,7 @@ class Recall:
         self._recalled, veto = _recalled(stored, len(new.names)), Veto.from_tensors(stored)
         self._veto = veto and veto.grown(len(new.names), len(model.get_input_embeddings().weight))
         self._is_cleared = self._opens = False
+        self._made_up: list[Tensor] = []
 
     def start(self, statistics: LabelStatistics, old: Tensor) -> LabelStatistics:
         """Take any veto out of the model, and add to `statistics` stand-ins for the `old` labels that lack rows."""
@@ -87,7 +73,25 @@ class Recall:
         if not self._setting.preparing:
             self._plan((rows > 0).index_fill(0, old, False))
             statistics = self.cleared(statistics)
-        return with_stand_ins(statistics, self._model, self._new, unseen, self._setting) if len(unseen) else statistics
+        return statistics.beside(self._stand_ins(unseen)) if len(unseen) else statistics
+
+    def _stand_ins(self, labels: Tensor) -> LabelStatistics:
+        logging.getLogger(__name__).warning(
+            f"The model has no incremental state for {len(labels):,} labels, so they are kept from generated "
+            "stand-ins. They can still lose to a new label: measure them on evaluation rows, and add any old rows that "
+            "you still have to the task."
+        )
+        new, seed, progress = self._new, self._setting.args.seed, self._setting.progress("Recalling")
+        with self._setting.autocast():
+            features, ids = on_main(lambda: stand_in_features(self._model, new.rows, labels, seed, progress))
+        if self._made_up:
+            with head_inputs(self._model) as seen:
+                given = self._logits(self._made_up).argmax(1).cpu()
+            kept = torch.isin(given, labels)
+            features, ids = torch.cat([features, seen[0].float().cpu()[kept]]), torch.cat([ids, given[kept]])
+        # How many rows an old label had is unknown, so it counts as much as a new one.
+        rows = max(len(new) / len(new.labels()), MIN_STAND_IN_ROWS)
+        return LabelStatistics.empty(features.shape[1]).add(features, ids).weighted(rows * len(labels) / len(ids))
 
     @property
     def has_veto(self) -> bool:
@@ -106,14 +110,15 @@ class Recall:
                     "adapter. After this task, added labels may take many more of the original labels' rows."
                 )
             return
-        generator = torch.Generator().manual_seed(setting.args.seed)
-        self._sample = torch.randperm(len(self._new), generator=generator)[:VETO_ROWS]
+        seed = setting.args.seed
+        self._sample = torch.randperm(len(self._new), generator=torch.Generator().manual_seed(seed))[:VETO_ROWS]
         self._texts = [row["input_ids"] for row in split(self._new.rows.batch(self._sample.tolist()))]
-        self._probes = [torch.cat([text[:-1][:PROBE_TOKENS], text[-1:]]) for text in self._texts[:PROBE_ROWS]]
         if not self._veto and len(tokenizer) >= MIN_VETO_VOCABULARY and self._are_single_texts():
             with setting.autocast():
-                old = on_main(lambda: old_shares(model, tokenizer, self._recalled.nonzero()[:, 0], setting.args.seed))
-            self._veto = Veto.empty(on_main(lambda: Channels(model).least_used(self._probe)), old).grown(len(added))
+                words = on_main(lambda: OldWords.of(model, tokenizer, self._recalled.nonzero()[:, 0], seed))
+            self._made_up = words.texts(MADE_UP_TEXTS, seed)
+            site = on_main(lambda: Channels(model).least_used(partial(self._logits, self._made_up[: 2 * PROBE_ROWS])))
+            self._veto = Veto.empty(site, words.shares()).grown(len(added))
         if self._veto is not None:
             self._is_cleared = True
             self._opens = bool(wanted and len(self._veto) < MAX_CHANNELS)
@@ -123,8 +128,9 @@ class Recall:
         frame, text = self._setting.processor("")["input_ids"], self._texts[0].tolist()
         return [text[0], text[-1]] == frame and frame[-1] not in text[1:-1]
 
-    def _probe(self) -> Tensor:
-        batch = self._new.rows.padding.join([{"input_ids": text} for text in self._probes])
+    @torch.no_grad()
+    def _logits(self, texts: list[Tensor]) -> Tensor:
+        batch = self._new.rows.padding.join([{"input_ids": text} for text in texts])
         with evaluating(self._model), self._setting.autocast():
             return self._model(**{key: value.to(self._model.device) for key, value in batch.items()})["logits"].float()
 
@@ -146,7 +152,8 @@ class Recall:
             if self._opens and len(added := veto.members[labels, -1].nonzero()[:, 0]) >= FOLDS:
                 margins = self._unseen_margins(earlier, features, self._sample[added])
                 veto = veto.calibrated(self._model, [self._texts[at] for at in added], margins)
-            veto.write(self._model, self._probes, self._probe)
+            probes = [torch.cat([text[:-1][:PROBE_TOKENS], text[-1:]]) for text in self._texts[:PROBE_ROWS]]
+            veto.write(self._model, probes, partial(self._logits, probes))
             copy_from_main(self._model.parameters())
         return _extras(self._recalled, veto)
 

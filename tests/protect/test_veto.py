@@ -12,7 +12,8 @@ from hf_incremental import CheckpointError, retire_label
 from hf_incremental.checkpoint.locate import find_state
 from hf_incremental.heads.linear import find_head, head_inputs
 from hf_incremental.protect.channels import MODEL_TYPES, Channels, has_room
-from hf_incremental.protect.word_scores import word_scores, word_shares
+from hf_incremental.protect.old_words import word_shares
+from hf_incremental.protect.word_scores import word_scores
 from hf_incremental.trainer.finetune import FinetuneTask
 from tests import tiny
 
