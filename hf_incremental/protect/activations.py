@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import ExitStack
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -19,6 +19,8 @@ _CONVOLUTIONS = nn.Conv1d | nn.Conv2d | nn.Conv3d
 WATCHED = nn.Linear | Conv1D | _CONVOLUTIONS
 # A pattern's weight in a sum. It keeps a sum over a million of them within float16's range.
 _WEIGHT = 2.0**-12
+# Inputs of at most so many values wait, until those of one shape have so many.
+_SMALL, _WAITING = 2**24, 2**26
 _AUTOGRAD = ModuleTracker()
 
 
@@ -29,10 +31,17 @@ def readers_of(layer: Any, mask: Tensor) -> Tensor:
     return mask.sum(1 if isinstance(layer, Conv1D) else 0)
 
 
+class _Input(NamedTuple):
+    values: Tensor
+    version: int
+    layers: list[int]
+    """Those that read it one after another, as attention's projections do."""
+
+
 class Activations:
     """Sums over all of a step's batches, so that accumulation and many processes give the β of one large batch.
 
-    A hook launches two kernels, or none for an input that the previous layer read too. The rest waits for `sums`.
+    With small batches an accelerator waits for its kernels to be launched, so small inputs are summed many at once.
     """
 
     def __init__(self, model: Any, readers: Mapping[str, Tensor], device: torch.device, hooks: ExitStack) -> None:
@@ -40,9 +49,9 @@ class Activations:
         self._device = device
         shares = [counts.to(device) / counts.sum().to(device) for counts in readers.values()]
         self._shares = pad_sequence(shares, batch_first=True) if shares else torch.zeros(0, 0)
-        self._found: list[tuple[int, Tensor, Tensor]] = []
-        self._latest: tuple[Tensor, int, Tensor, Tensor] | None = None
-        """The latest input, its version, its sum and its patterns' weights."""
+        self._waiting: dict[tuple[torch.Size, Tensor], list[_Input]] = defaultdict(list)
+        self._found: dict[tuple[int, Tensor], list[tuple[list[list[int]], Tensor]]] = defaultdict(list)
+        self._latest: _Input | None = None
         self._note_padding(model, (), {})
         for index, name in enumerate(readers):
             layer = model.get_submodule(name)
@@ -54,14 +63,15 @@ class Activations:
 
     def sums(self) -> Tensor:
         """For each layer, ΣΦ/n and m of eq. 18 since the last call, in the same unit."""
-        groups = defaultdict(list)
-        for index, total, weights in self._found:
-            groups[len(total), total.dtype, weights].append((index, total))
-        self._found, self._latest = [], None
+        for key in list(self._waiting):
+            self._add_up(key)
+        found, self._found, self._latest = self._found, defaultdict(list), None
         sums = torch.zeros(2, len(self._shares), device=self._device)
-        for (width, _, weights), group in groups.items():
-            layers = torch.tensor([index for index, _ in group]).to(self._device, non_blocking=True)
-            totals = torch.stack([total for _, total in group]).to(self._device)
+        for (width, weights), group in found.items():
+            readers = (layers for part, _ in group for layers in part)
+            pairs = [(row, layer) for row, layers in enumerate(readers) for layer in layers]
+            rows, layers = torch.tensor(pairs, dtype=torch.long).view(-1, 2).to(self._device, non_blocking=True).T
+            totals = torch.cat([totals for _, totals in group]).to(self._device)[rows]
             sums[0].index_add_(0, layers, (totals * self._shares[layers, :width]).sum(1))
             sums[1].index_add_(0, layers, weights.sum(dtype=torch.float32).to(self._device).expand(len(layers)))
         return sums
@@ -85,15 +95,30 @@ class Activations:
         if self.paused or not layer.training or _AUTOGRAD.is_bw:
             return
         given, latest = inputs[0], self._latest
-        if not (latest and latest[0] is given and latest[1] == given._version):
-            values = given.detach().movedim(1, -1) if has_channels else given.detach()
-            # A CPU's products in 16 bits are slow.
-            values = values.abs().float() if values.is_cpu else values.abs()
-            weights = self._weights_of(values, is_source=self._encoded in (None, given.data_ptr()))
-            # `out` keeps autocast from making a copy in another precision.
-            total = torch.mv(values.flatten(0, -2).T, weights, out=values.new_empty(values.shape[-1]))
-            latest = self._latest = given, given._version, total, weights
-        self._found.append((index, latest[2], latest[3]))
+        if latest and latest.values is given and latest.version == given._version:
+            latest.layers.append(index)
+            return
+        values = given.movedim(1, -1) if has_channels else given
+        self._latest = _Input(values, values._version, [index])
+        key = values.shape, self._weights_of(values, is_source=self._encoded in (None, given.data_ptr()))
+        self._waiting[key].append(self._latest)
+        if values.is_cpu or values.numel() > _SMALL or values.numel() * len(self._waiting[key]) > _WAITING:
+            self._add_up(key)
+
+    @torch.no_grad()
+    def _add_up(self, key: tuple[torch.Size, Tensor]) -> None:
+        (shape, weights), inputs = key, self._waiting.pop(key)
+        values = torch.stack([one.values for one in inputs]).abs_() if inputs[1:] else inputs[0].values.abs()
+        values = values.to(weights.dtype).reshape(len(inputs), len(weights), shape[-1])
+        # `out` keeps autocast from making a copy in another precision.
+        totals = values.new_empty(len(inputs), 1, shape[-1])
+        if inputs[1:]:
+            torch.bmm(weights.expand(len(inputs), 1, -1), values, out=totals)
+        else:
+            torch.mv(values[0].T, weights, out=totals[0, 0])
+        # An input that the model has overwritten meanwhile is left out, and its layers follow the others.
+        readers = [one.layers if one.values._version == one.version else [] for one in inputs]
+        self._found[shape[-1], weights].append((readers, totals[:, 0]))
 
     def _weights_of(self, values: Tensor, is_source: bool) -> Tensor:
         """Zero for each pattern that is padding."""
@@ -104,5 +129,6 @@ class Activations:
             fitting = (mask for mask in masks if isinstance(mask, Tensor) and patterns in (mask.shape, (mask.numel(),)))
             mask = next(fitting, None)
             tokens = values.new_ones(patterns) if mask is None else mask.to(values)
-            self._weights[key] = tokens.flatten() * _WEIGHT
+            # A CPU's products in 16 bits are slow.
+            self._weights[key] = (tokens.float() if values.is_cpu else tokens).flatten() * _WEIGHT
         return self._weights[key]

@@ -50,8 +50,8 @@ def spread(values: Sequence[Tensor], batch: Batch, fill: float) -> Tensor:
     joined = torch.cat(list(values))
     mask = batch[MASK].bool() if MASK in batch else torch.ones_like(batch["input_ids"], dtype=torch.bool)
     padded = joined.new_full((*mask.shape, *joined.shape[1:]), fill)
-    padded[mask] = joined
-    return padded
+    # Indexing by the mask would make the host wait for the device.
+    return padded.masked_scatter_(mask.view(*mask.shape, *[1] * (joined.ndim - 1)), joined)
 
 
 def identity(row: Batch) -> bytes:

@@ -16,6 +16,8 @@ from tests import tiny
 from tests.distributed import job
 from tests.distributed.scenarios import NO_DROPOUT, SCENARIOS, Place, assert_same, outcome
 
+LOOPBACK = dict.fromkeys(["GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"], socket.if_nameindex()[0][1])
+
 
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as free:
@@ -32,7 +34,7 @@ def launch(folder, first_task):
         "--local-addr=127.0.0.1",
     ]
     command = [sys.executable, "-m", "torch.distributed.run", *meeting, "-m", job.__name__, folder, folder / "start"]
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": socket.if_nameindex()[0][1], "CUDA_VISIBLE_DEVICES": ""}
+    environment = os.environ | LOOPBACK | {"CUDA_VISIBLE_DEVICES": ""}
     with (folder / "log").open("w") as log:
         process = subprocess.Popen(command, cwd=Path(__file__).parents[2], env=environment, stdout=log, stderr=log)
         try:

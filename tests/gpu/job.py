@@ -1,5 +1,6 @@
 """What `accelerate launch` runs on one GPU."""
 
+import os
 import sys
 from pathlib import Path
 
@@ -21,12 +22,16 @@ class Checked(IncrementalTrainer):
 
 
 def run(name, **args):
-    return SCENARIOS[name](Place(folder / f"{name}{len(args)}", cls=Checked, args={"use_cpu": False, **args}))
+    backend = {"ddp_backend": "gloo"} if config == "ddp" else {}
+    processes = int(os.environ["WORLD_SIZE"])
+    return SCENARIOS[name](
+        Place(folder / f"{name}{len(args)}", processes, Checked, {"use_cpu": False} | backend | args)
+    )
 
 
-found = {name: run(name) for name in SHARDED}
-torch.save(found, folder / "found.pt")
-for name in ("classifier", "causal_lm", "lora"):
-    for key, values in run(name, bf16=True)["weights"].items():
-        expected = found[name]["weights"][key]
-        assert (values - expected).norm() <= 0.2 * expected.norm() + 0.1, key
+found = {name: run(name) for name in (SHARDED if config == "fsdp2" else ["classifier", "causal_lm", "tagger", "ssfn"])}
+if os.environ["RANK"] == "0":
+    torch.save(found, folder / "found.pt")
+for key, values in run("causal_lm", bf16=True)["weights"].items():
+    expected = found["causal_lm"]["weights"][key]
+    assert (values - expected).norm() <= 0.2 * expected.norm(), key

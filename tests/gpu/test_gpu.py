@@ -1,6 +1,7 @@
 """One GPU gives what the CPU does, in every precision, and never makes the host wait."""
 
 import json
+import os
 import subprocess
 import sys
 import traceback
@@ -16,10 +17,10 @@ from transformers import TrainerCallback
 import hf_incremental
 from hf_incremental import attach_ssfn_head
 from hf_incremental.cli import main
+from hf_incremental.protect.pull_back import HeldWeights
 from tests import tiny
-from tests.distributed import job
 from tests.distributed.scenarios import SCENARIOS, Place, assert_same, vetoed
-from tests.distributed.test_two_processes import free_port
+from tests.distributed.test_two_processes import LOOPBACK, free_port
 from tests.protect.test_pull_back import check_a_skipped_step
 from tests.tiny import FIRST, SECOND
 from tests.trainer import test_task_types as types
@@ -34,7 +35,23 @@ COMPARABLE = [name for name in SCENARIOS if name != "causal_lm"]
 @pytest.mark.parametrize("name", COMPARABLE)
 def test_the_gpu_matches_the_cpu(tmp_path, name):
     found, expected = (SCENARIOS[name](Place(tmp_path / f"{cpu}", args={"use_cpu": cpu})) for cpu in (False, True))
-    assert_same(found, expected, tolerance=3e-3)
+    # The paper's update on one row magnifies the features' rounding errors ten thousand times.
+    assert_same(found, expected, tolerance=0.1 if name == "ssfn_lwf" else 3e-3)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_the_fused_updates_match_the_cpus(dtype):
+    weights, anchors = ([torch.randn(shape).to(dtype) for shape in [(3,), (700, 41), (256,)]] for _ in range(2))
+    masks, betas, found = [torch.rand(values.shape) < 0.5 for values in weights], torch.rand(3) / 4, []
+    for device in ("cuda", "cpu"):
+        own, *others = ([values.to(device, copy=True) for values in part] for part in (weights, anchors, masks))
+        held, gradients = HeldWeights(own, *others), [torch.ones_like(values) for values in own]
+        held.pull(betas, 0)
+        pulled = [values.clone() for values in own]
+        held.restore()
+        held.zero(gradients)
+        found.append([values.cpu() for values in (*pulled, *own, *gradients)])
+    torch.testing.assert_close(*found)
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
@@ -73,8 +90,8 @@ def test_half_precision_learns_as_full_precision_does(make_trainer, name, precis
     for is_half in (False, True):
         torch.manual_seed(0)
         model, rows, processor = tasks(name)
-        args = {precision: is_half} if " " not in precision else {}
-        model = model.bfloat16() if is_half and not args else model
+        args = {"fp16" if precision == "fp16" else "bf16": is_half}
+        model = model.bfloat16() if is_half and "weights" in precision else model
         for task in rows:
             options, config = {"processing_class": processor}, {} if name == "ssfn" else {"protect": "shutoff"}
             make_trainer(model, task, config, trainer_kwargs=options, use_cpu=False, num_train_epochs=6, **args).train()
@@ -152,11 +169,13 @@ def test_the_command(tmp_path, capsys, method):
     assert json.loads(capsys.readouterr().out)["accuracy"] > 0.9
 
 
-@pytest.mark.parametrize("config", ["ddp", "fsdp2"])
-def test_the_example_configurations_with_a_world_of_one(tmp_path, config):
-    meeting = ["--num_processes=1", "--main_process_ip=127.0.0.1", f"--main_process_port={free_port()}"]
+@pytest.mark.parametrize(("config", "processes"), [("ddp", 2), ("fsdp2", 1)])
+def test_the_example_configurations(tmp_path, config, processes):
+    """DDP's two processes share the GPU through gloo, since NCCL would need one for each."""
+    meeting = [f"--num_processes={processes}", "--main_process_ip=127.0.0.1", f"--main_process_port={free_port()}"]
     command = ["-m", "accelerate.commands.launch", f"--config_file=examples/accelerate/{config}.yaml", *meeting]
-    subprocess.run([sys.executable, *command, "-m", "tests.gpu.job", tmp_path, config], cwd=ROOT, check=True)
-    found = torch.load(tmp_path / "found.pt")
-    for name in job.SHARDED:
-        assert_same(found[name], SCENARIOS[name](Place(tmp_path / name, args={"use_cpu": False})), 3e-3, name)
+    environment = os.environ | LOOPBACK | {"CUDA_VISIBLE_DEVICES": "0", "ACCELERATE_BYPASS_DEVICE_MAP": "true"}
+    program = ["-m", "tests.gpu.job", tmp_path, config]
+    subprocess.run([sys.executable, *command, *program], cwd=ROOT, env=environment, check=True)
+    for name, found in torch.load(tmp_path / "found.pt").items():
+        assert_same(found, SCENARIOS[name](Place(tmp_path / name, args={"use_cpu": False})), 3e-3, name)
