@@ -19,8 +19,8 @@ _CONVOLUTIONS = nn.Conv1d | nn.Conv2d | nn.Conv3d
 WATCHED = nn.Linear | Conv1D | _CONVOLUTIONS
 # A pattern's weight in a sum. It keeps a sum over a million of them within float16's range.
 _WEIGHT = 2.0**-12
-# Inputs of at most so many values wait, until those of one shape have so many.
-_SMALL, _WAITING = 2**24, 2**26
+# Inputs of at most so many values wait, until one shape's have so many. On a CPU they would leave the cache.
+_SMALL, _CPU_SMALL, _WAITING = 2**24, 0, 2**26
 _AUTOGRAD = ModuleTracker()
 
 
@@ -102,7 +102,10 @@ class Activations:
         self._latest = _Input(values, values._version, [index])
         key = values.shape, self._weights_of(values, is_source=self._encoded in (None, given.data_ptr()))
         self._waiting[key].append(self._latest)
-        if values.is_cpu or values.numel() > _SMALL or values.numel() * len(self._waiting[key]) > _WAITING:
+        if (
+            values.numel() > (_CPU_SMALL if values.is_cpu else _SMALL)
+            or values.numel() * len(self._waiting[key]) > _WAITING
+        ):
             self._add_up(key)
 
     @torch.no_grad()

@@ -8,7 +8,7 @@ import torch
 from transformers import Trainer, TrainerCallback, TrainingArguments
 
 from hf_incremental import FisherShutoffCallback
-from hf_incremental.protect import pull_back
+from hf_incremental.protect import activations, pull_back
 from hf_incremental.protect.pull_back import HeldWeights
 from tests import tiny
 from tests.trainer.test_language import language_model
@@ -102,6 +102,22 @@ def test_neither_side_of_an_encoder_decoder_counts_its_padding(target_length):
     for batches in (rows, [(ids, labels)]):
         for source, target in batches:
             model(input_ids=source, attention_mask=source != 0, labels=target)
+        callback.on_optimizer_step(*event)
+        found.append(callback.betas)
+    torch.testing.assert_close(*found)
+
+
+def test_inputs_that_wait_as_on_a_gpu_give_the_same_betas(monkeypatch):
+    model, found = language_model("llama", num_hidden_layers=3).train(), []
+    callback, event = begun(model)
+    callback.on_train_begin(*event)
+    batches = [torch.randint(0, 5, (3, length)) for length in (6, 6, 4)]
+    for small in (0, 1000):
+        monkeypatch.setattr(activations, "_CPU_SMALL", small)
+        monkeypatch.setattr(activations, "_WAITING", 3000)
+        for ids in batches:
+            model(input_ids=ids, attention_mask=ids != 0)
+        assert bool(callback._activations._waiting) == bool(small)
         callback.on_optimizer_step(*event)
         found.append(callback.betas)
     torch.testing.assert_close(*found)
