@@ -231,7 +231,7 @@ def assert_same(found, expected, tolerance=1e-3, path=""):
             assert_same(ours, theirs, tolerance, path)
     elif isinstance(expected, torch.Tensor):
         assert found.shape == expected.shape, path
-        assert (found.double() - expected).norm() <= tolerance * (expected.double().norm() + 1e-2), path
+        assert (found.double() - expected.double()).norm() <= tolerance * (expected.double().norm() + 1e-2), path
     elif isinstance(expected, float):
         assert abs(found - expected) <= tolerance * max(1, abs(expected)), path
     else:
