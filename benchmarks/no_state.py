@@ -1,7 +1,9 @@
 """Teach new labels to classifiers that a stock `Trainer` made, with no old rows, and print `learn`'s summaries."""
 
 import argparse
+import re
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 import pandas as pd
@@ -9,14 +11,17 @@ from class_incremental import RETRAINING
 from protocol import TASKS, python, read, split_labels, written
 
 SENTIMENT_MODEL = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
-QUERY_ROWS = 200
+NEW_ROWS = 200
+REVIEWS = 1000
+CASES = ["intents", "banking+assistant", "assistant", "tweets", "wikitext", "shakespeare"]
+# The first 15 of the shuffled intents served to choose the method's constants.
+INTENTS = slice(30, 40)
 
 
 def teach(model: object, train: pd.DataFrame, test: pd.DataFrame, folder: Path) -> str:
     files = ["--train", written(train, folder / "new"), "--eval", written(test, folder / "test")]
-    return python("-m", "hf_incremental", "learn", "--model", model, *files, "--output", folder / "out", "--overwrite")[
-        0
-    ]
+    flags = ["--model", model, *files, "--output", folder / "out", "--overwrite"]
+    return python("-m", "hf_incremental", "learn", *flags)[0]
 
 
 def more_intents(data: Path, folder: Path) -> str:
@@ -29,24 +34,51 @@ def more_intents(data: Path, folder: Path) -> str:
     return teach(folder / "stock", train[is_new], test, folder)
 
 
-def another_kind(data: Path, folder: Path) -> str:
-    """Banking queries as a third label of a sentiment model."""
+def reviews(data: Path) -> pd.DataFrame:
     files = sorted((data / "sentiment").glob("*_labelled.txt"))
     lines = [line.rsplit("\t", 1) for file in files for line in file.read_text(encoding="utf-8").split("\n") if line]
-    reviews = pd.DataFrame(lines, columns=["text", "label"]).replace({"label": {"0": "NEGATIVE", "1": "POSITIVE"}})
+    rows = pd.DataFrame(lines, columns=["text", "label"]).replace({"label": {"0": "NEGATIVE", "1": "POSITIVE"}})
     # Every third review served to choose the method's constants.
-    reviews = reviews[reviews.index % 3 > 0]
-    train, test = (rows.sample(QUERY_ROWS, random_state=0).assign(label="QUERY") for rows in read(data, "banking77"))
-    return teach(SENTIMENT_MODEL, train, pd.concat([reviews.sample(600, random_state=0), test]), folder)
+    return rows[rows.index % 3 > 0].sample(REVIEWS, random_state=0)
+
+
+def texts(data: Path, kind: str) -> list[str]:
+    if kind == "banking":
+        return list(read(data, "banking77")[1]["text"])
+    if kind == "assistant":
+        rows = read(data, "clinc150")[0]
+        return list(rows["text"][rows["label"].isin(split_labels(rows["label"], 1, 0)[0][INTENTS])])
+    name = {"tweets": "wnut17/train.conll", "wikitext": "text/wikitext2_test.txt"}.get(kind, "text/shakespeare.txt")
+    content = (data / name).read_text(encoding="utf-8")
+    if kind == "tweets":
+        return [" ".join(re.findall(r"(?m)^\S+", tweet)) for tweet in re.split(r"\n\s*\n", content.strip())]
+    if kind == "wikitext":
+        sentences = re.findall(r"(?<= \. )[^.\n]+ \.", content.replace(" @-@ ", "-"))
+        return [text for text in sentences if 5 < len(text.split()) < 30 and not re.search("[<@]", text)]
+    return [line for line in content.splitlines() if len(line.split()) > 4]
+
+
+def more_kinds(data: Path, folder: Path, kinds: list[str]) -> Iterator[str]:
+    """Each kind of text in turn, as one more label of a sentiment model."""
+    model, test = SENTIMENT_MODEL, reviews(data)
+    for kind in kinds:
+        rows = pd.DataFrame({"text": texts(data, kind), "label": kind}).drop_duplicates().sample(frac=1, random_state=0)
+        test = pd.concat([test, rows[NEW_ROWS : 2 * NEW_ROWS]])
+        yield teach(model, rows[:NEW_ROWS], test, folder)
+        model = str(folder / "out")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path, help="A folder that holds banking77/ and sentiment/.")
-    data = parser.parse_args().data
-    for case in (more_intents, another_kind):
+    parser.add_argument("data", type=Path, help="A folder with banking77/, clinc150/, sentiment/, text/ and wnut17/.")
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=CASES)
+    args = parser.parse_args()
+    for case in args.cases:
         with tempfile.TemporaryDirectory() as scratch:
-            print(case.__name__, case(data, Path(scratch)), flush=True)
+            data, folder = args.data, Path(scratch)
+            summaries = [more_intents(data, folder)] if case == "intents" else more_kinds(data, folder, case.split("+"))
+            for summary in summaries:
+                print(case, summary, flush=True)
 
 
 if __name__ == "__main__":

@@ -18,6 +18,8 @@ MODEL_TYPES = ("bert", "distilbert", "electra", "roberta")
 MAX_CHANNELS = 8
 # Of a score of 1, beside hidden states of about unit variance.
 AMPLITUDE = 0.25
+# Norms are set to keep the channel's size at the first position. At the others it may grow so many times.
+MAX_GROWTH = 10
 # Query, key, value, attention output, and the two of the feed-forward block.
 _LINEARS = 6
 
@@ -60,9 +62,19 @@ class Channels:
         self._words = self._table.weight
         self._heads = torch.arange(model.config.hidden_size).view(model.config.num_attention_heads, -1)
 
+    def _norm_inputs(self, probe: Probe) -> tuple[Tensor, list[Tensor]]:
+        """The probe's token ids, and what each norm is given."""
+        with ExitStack() as hooks:
+            seen = [hooks.enter_context(inputs_of(layer)) for layer in (self._table, *self._norms)]
+            probe()
+        return seen[0][0], [states.float() for (states,) in seen[1:]]
+
     @torch.no_grad()
-    def least_used(self, probe: Probe) -> Tensor:
-        """The site whose loss changes the model least."""
+    def least_used(self, probe: Probe) -> Tensor | None:
+        """The site whose loss changes the model least. None if a channel would swamp the words' hidden states."""
+        spreads = torch.stack([states[:, :2].std(2).log().mean(0) for states in self._norm_inputs(probe)[1][1:]])
+        if (spreads[:, 0] - spreads[:, 1]).cumsum(0).max().exp() > MAX_GROWTH:
+            return None
         with inputs_of(self._head) as seen:
             logits = probe()
         units = seen[0].float().square().mean(0) * self._head.weight.var(0)
@@ -98,16 +110,13 @@ class Channels:
         """
         rows, coordinates, units = self._parts(site, len(scores))
         shared, own, rows = coordinates[0], coordinates[1:], rows[: len(scores)]
-        with ExitStack() as hooks:
-            seen = [hooks.enter_context(inputs_of(norm)) for norm in self._norms]
-            ids = hooks.enter_context(inputs_of(self._table))
-            probe()
+        ids, seen = self._norm_inputs(probe)
         # Each norm gives back what it divides by: a token's own spread at first, and then the first position's.
-        position = seen[0][0][0, 1] - self._words[ids[0][0, 1]]
+        position = seen[0][0, 1] - self._words[ids[0, 1]]
         self._words[:, own] = AMPLITUDE * scores.T.to(self._words) * (self._words + position).std(1, keepdim=True)
         self._norms[0].weight[coordinates] = 1
-        for norm, (states,) in zip(self._norms[1:], seen[1:], strict=True):
-            norm.weight[coordinates] = states[:, 0].float().std(1).log().mean().exp()
+        for norm, states in zip(self._norms[1:], seen[1:], strict=True):
+            norm.weight[coordinates] = states[:, 0].std(1).log().mean().exp()
         self._value.weight[rows, own], self._value.weight[rows, shared] = 1, -1
         self._value.bias[rows] = -AMPLITUDE * thresholds.to(self._words)
         self._output.weight[own, rows] = 1

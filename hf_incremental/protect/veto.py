@@ -29,6 +29,8 @@ ACCEPTED_SHARE = 0.94
 MAX_THRESHOLD = 1.0
 # The cosine between the mean scores and what reaches the head.
 MIN_FIDELITY = 0.7
+# How far the channels may move the logits by themselves, on average.
+MAX_DISTURBANCE = 1.0
 
 
 @dataclass(frozen=True)
@@ -108,13 +110,15 @@ class Veto:
         """Into a cleared model. `probe` runs it on `texts`, to measure how strongly the channels arrive."""
         vectors = word_vectors(model, self.old)
         scores = torch.stack([self._scores(counts, vectors, texts[0]) for counts in self.counts])
-        reading = Channels(model).carry(self.site, scores, self.thresholds, probe)
+        channels, before = Channels(model), probe()
+        reading = channels.carry(self.site, scores, self.thresholds, probe)
         with head_inputs(model) as seen:
-            probe()
+            is_harmless = (probe() - before).abs().mean() < MAX_DISTURBANCE
         arrived = (seen[0].float().cpu() @ reading.T).flatten()
         sent = (_means(scores, texts) - self.thresholds).flatten()
-        if not functional.cosine_similarity(arrived, sent, dim=0) > MIN_FIDELITY:
-            logging.getLogger(__name__).warning("Word scores do not reach this model's head, so it gets no veto.")
+        if not (is_harmless and functional.cosine_similarity(arrived, sent, dim=0) > MIN_FIDELITY):
+            logging.getLogger(__name__).warning("Word scores do not pass cleanly through the model, so it has no veto.")
+            channels.clear(self.site, len(self))
             return
         weight, bias = head_values(model)
         gain = WEIGHT * sent.abs().sum() / arrived.abs().sum()

@@ -116,9 +116,10 @@ class Recall:
         if not self._veto and len(tokenizer) >= MIN_VETO_VOCABULARY and self._are_single_texts():
             with setting.autocast():
                 words = on_main(lambda: OldWords.of(model, tokenizer, self._recalled.nonzero()[:, 0], seed))
-            self._made_up = words.texts(MADE_UP_TEXTS, seed)
-            site = on_main(lambda: Channels(model).least_used(partial(self._logits, self._made_up[: 2 * PROBE_ROWS])))
-            self._veto = Veto.empty(site, words.shares()).grown(len(added))
+            texts = words.texts(MADE_UP_TEXTS, seed)
+            site = on_main(lambda: Channels(model).least_used(partial(self._logits, texts[: 2 * PROBE_ROWS])))
+            if site is not None:
+                self._made_up, self._veto = texts, Veto.empty(site, words.shares()).grown(len(added))
         if self._veto is not None:
             self._is_cleared = True
             self._opens = bool(wanted and len(self._veto) < MAX_CHANNELS)

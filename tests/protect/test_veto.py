@@ -106,6 +106,29 @@ def test_other_layouts_and_frozen_weights_have_no_room():
     assert not any(map(has_room, [frozen, stock().bfloat16(), stock("electra"), tiny.classifier("gpt2")]))
 
 
+def test_a_model_that_a_channel_would_swamp_gets_no_veto(trainer_for):
+    model = stock()
+    with torch.no_grad():
+        # As in MiniLM, one coordinate is huge at the first position alone.
+        embeddings = model.bert.embeddings
+        for table in (embeddings.word_embeddings, embeddings.position_embeddings, embeddings.token_type_embeddings):
+            table.weight -= table.weight.mean(1, keepdim=True)
+            table.weight[:, 0] = 0
+        embeddings.word_embeddings.weight[TOKENIZER.cls_token_id, 0] = embeddings.LayerNorm.weight[0] = 100
+        model.bert.encoder.layer[0].attention.self.value.weight[:, 0] = 0
+    before = tiny.weights(model.bert)
+    trainer_for(model, "topic", TOPIC).train()
+    assert tiny.same_weights(before, tiny.weights(model.bert))
+
+
+def test_a_veto_that_disturbs_the_model_is_taken_out(trainer_for, monkeypatch, caplog):
+    monkeypatch.setattr("hf_incremental.protect.channels.AMPLITUDE", 100)
+    model = stock()
+    trainer_for(model, "topic", TOPIC).train()
+    assert "no veto" in caplog.text
+    assert model.get_input_embeddings().weight.abs().max() < 1
+
+
 def test_each_task_keeps_the_earlier_vetoes(trainer_for, tmp_path):
     model, topics = stock(), {"first": TOPIC, "second": WORDS[700:720]}
     for label, words in topics.items():
