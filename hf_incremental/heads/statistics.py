@@ -5,6 +5,8 @@ from dataclasses import dataclass, fields, replace
 import torch
 from torch import Tensor
 
+from hf_incremental.rows.chances import sampled
+
 DIRECTIONS = 24
 SHRINKAGE = 0.3
 # At this many rows for each feature, the shrinkage is one higher.
@@ -131,12 +133,12 @@ class LabelStatistics:
     def drift(self, before: Tensor, after: Tensor) -> tuple[Tensor, Tensor]:
         """The A and b for which z·A + b best takes the same rows' features from `before` to `after`. Where those rows
         say nothing, the ridge keeps A at the identity."""
-        stride = -(-len(before) // CHUNK_ROWS)
-        before, after, whiten = before[::stride], after[::stride], self.whitening()
+        some = sampled(len(before), CHUNK_ROWS)
+        share, before, after, whiten = len(some) / len(before), before[some], after[some], self.whitening()
         origin = before.mean(0)
         inputs = (before - origin) @ whiten
         width = inputs.shape[1]
-        gram = inputs.T @ inputs + DRIFT_RIDGE / stride * width * torch.eye(width)
+        gram = inputs.T @ inputs + DRIFT_RIDGE * share * width * torch.eye(width)
         linear = torch.eye(width) + whiten @ torch.linalg.solve(gram, inputs.T @ (after - before))
         return linear, after.mean(0) - origin @ linear
 

@@ -1,4 +1,4 @@
-"""Make a pass over rows repeatable."""
+"""Make passes over rows, and samples of them, repeatable."""
 
 import random
 from collections.abc import Iterator
@@ -22,3 +22,10 @@ def same_chances() -> Iterator[None]:
         finally:
             random.setstate(python)
             np.random.set_state(numpy)
+
+
+def sampled(count: int, limit: int) -> list[int]:
+    """All positions below `count`, or always the same `limit` of them. A stride could fall in step with the labels."""
+    if count <= limit:
+        return list(range(count))
+    return sorted(torch.randperm(count, generator=torch.Generator().manual_seed(0))[:limit].tolist())

@@ -16,6 +16,7 @@ from hf_incremental.heads.linear import add_labels, find_head, fresh_outputs, he
 from hf_incremental.replay.generated import random_rows
 from hf_incremental.replay.schedule import replay_draws
 from hf_incremental.rows import Batch, DatasetRows, ListedRows
+from hf_incremental.rows.chances import sampled
 from hf_incremental.rows.labels import has_labels, labels_after, model_labels
 from hf_incremental.rows.padding import Padding
 from hf_incremental.tasks import Labelled, TaskType
@@ -67,7 +68,7 @@ class HeadTask(FinetuneTask):
             return Labelled(self.kind, rows.rows, rows.outcomes(self.model), model_labels(self.model))
 
     def _stand_ins(self) -> Labelled:
-        rows = self.new.only(range(0, len(self.new), max(1, len(self.new) // IMPORTANCE_ROWS)))
+        rows = self.new.only(sampled(len(self.new), IMPORTANCE_ROWS))
         if not len(rows):
             inputs = random_rows(self.model, self.setting.processor, IMPORTANCE_ROWS, self.setting.args.seed)
             rows = Labelled(self.kind, ListedRows(inputs, rows.rows.padding), [], rows.names)

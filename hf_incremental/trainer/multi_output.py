@@ -19,6 +19,7 @@ from hf_incremental.replay.candidates import Reading
 from hf_incremental.replay.generated import random_rows
 from hf_incremental.replay.schedule import replay_draws
 from hf_incremental.rows import Batch, ListedRows
+from hf_incremental.rows.chances import sampled
 from hf_incremental.tasks import Labelled
 from hf_incremental.trainer.head_task import HeadTask
 from hf_incremental.trainer.tuning import calibrate_batch_norms, without_dropout
@@ -67,7 +68,7 @@ class MultiOutputTask(HeadTask):
         self._distill_weight = config.distill_weight * self._feature_weight(all_rows)
         self._refit(self._before, self._drawn, seen)
         # Distillation has no unit, so it is brought to that of the loss.
-        targets = self._targets(list(range(0, len(self.rows), -(-len(self.rows) // CHUNK_ROWS))))
+        targets = self._targets(sampled(len(self.rows), CHUNK_ROWS))
         targets = torch.cat([targets.view(len(targets), -1), *([self._drawn.targets] if self._drawn else [])])
         spreads = (
             values.var(0, correction=0).mean() for values in (targets, self._previous(self._before[:CHUNK_ROWS]))
@@ -114,10 +115,11 @@ class MultiOutputTask(HeadTask):
         blind = self.has_old and not (drawn or self.kind.has_labels)
         if blind or not self.setting.config.realign_head or find_head(self.model).bias is None:
             return
-        step = -(-len(self.new) // CHUNK_ROWS)
-        fresh = range(0, len(self.new), step)
+        fresh = sampled(len(self.new), CHUNK_ROWS)
         positions = [*fresh, *range(len(self.new), len(self.rows))]
-        weights = [float(step)] * len(fresh) + [1.0 if drawn else record["weight"] for record in self.buffer.replayed]
+        weights = [len(self.new) / len(fresh)] * len(fresh) + [
+            1.0 if drawn else record["weight"] for record in self.buffer.replayed
+        ]
         rows = Examples(features[positions], self._targets(positions).view(len(positions), -1), torch.tensor(weights))
         fit = logistic_head if self.kind.has_labels else least_squares_head
         set_head(self.model, self.given.names, *fit(rows + drawn if drawn else rows, *head_values(self.model), seen))

@@ -5,13 +5,12 @@ from contextlib import nullcontext
 from statistics import fmean
 from typing import Any
 
-import torch
 from transformers import TrainerCallback
 
 from hf_incremental.processes import from_main, together
 from hf_incremental.protect.adaptation import MARGIN, Adaptation, excess, fair_excess
 from hf_incremental.rows import for_each_row
-from hf_incremental.rows.chances import same_chances
+from hf_incremental.rows.chances import same_chances, sampled
 from hf_incremental.sharding import is_sharded, reshard
 from hf_incremental.tasks import Labelled
 from hf_incremental.trainer.finetune import FinetuneTask
@@ -33,9 +32,12 @@ class Steering(TrainerCallback):
         old, new = probe.apart(task.number)
         size = min(OLD_ROWS, max(8, OLD_TOKENS // max(1, int(old.rows.lengths.mean()))))
         # A stated limit is on the probe's own scores, so it takes all of its rows.
-        self._old = old if self._limit is not None else Probe(old.source, _sample(old.rows, size), {})
+        self._old = (
+            old if self._limit is not None else Probe(old.source, old.rows.only(sampled(len(old.rows), size)), {})
+        )
         # A task too small to set rows aside is judged by its own.
-        self._new = _sample(new.rows if len(new.rows) else task.new, math.ceil(size * NEW_SHARE))
+        fresh = new.rows if len(new.rows) else task.new
+        self._new = fresh.only(sampled(len(fresh), math.ceil(size * NEW_SHARE)))
         self._start = self._losses() if self._limit is None else (0.0, 0.0)
         self._best_gain = 0.0
 
@@ -87,7 +89,3 @@ class Steering(TrainerCallback):
 
         with self._task.setting.autocast(), same_chances():
             return mean(self._old.rows), mean(self._new)
-
-
-def _sample(rows: Labelled, size: int) -> Labelled:
-    return rows.only(torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))[:size].tolist())
