@@ -13,7 +13,7 @@ from protocol import TASKS, python, read, split_labels, written
 SENTIMENT_MODEL = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 NEW_ROWS = 200
 REVIEWS = 1000
-CASES = ["intents", "banking+assistant", "assistant", "tweets", "wikitext", "shakespeare"]
+CASES = ["intents", "banking+assistant", "assistant", "wikitext", "shakespeare"]
 # The first 15 of the shuffled intents served to choose the method's constants.
 INTENTS = slice(30, 40)
 
@@ -48,10 +48,8 @@ def texts(data: Path, kind: str) -> list[str]:
     if kind == "assistant":
         rows = read(data, "clinc150")[0]
         return list(rows["text"][rows["label"].isin(split_labels(rows["label"], 1, 0)[0][INTENTS])])
-    name = {"tweets": "wnut17/train.conll", "wikitext": "text/wikitext2_test.txt"}.get(kind, "text/shakespeare.txt")
-    content = (data / name).read_text(encoding="utf-8")
-    if kind == "tweets":
-        return [" ".join(re.findall(r"(?m)^\S+", tweet)) for tweet in re.split(r"\n\s*\n", content.strip())]
+    name = "wikitext2_test.txt" if kind == "wikitext" else "shakespeare.txt"
+    content = (data / "text" / name).read_text(encoding="utf-8")
     if kind == "wikitext":
         sentences = re.findall(r"(?<= \. )[^.\n]+ \.", content.replace(" @-@ ", "-"))
         return [text for text in sentences if 5 < len(text.split()) < 30 and not re.search("[<@]", text)]
@@ -70,7 +68,7 @@ def more_kinds(data: Path, folder: Path, kinds: list[str]) -> Iterator[str]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path, help="A folder with banking77/, clinc150/, sentiment/, text/ and wnut17/.")
+    parser.add_argument("data", type=Path, help="A folder with banking77/, clinc150/, sentiment/ and text/.")
     parser.add_argument("--cases", nargs="+", choices=CASES, default=CASES)
     args = parser.parse_args()
     for case in args.cases:

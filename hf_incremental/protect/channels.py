@@ -78,7 +78,7 @@ class Channels:
         with inputs_of(self._head) as seen:
             logits = probe()
         units = seen[0].float().square().mean(0) * self._head.weight.var(0)
-        coordinates = sum(norm.weight.square() + norm.bias.square() for norm in self._norms)
+        coordinates = torch.stack([norm.weight.square() + norm.bias.square() for norm in self._norms]).sum(0)
         changes = []
         for head in self._heads.to(logits.device):
             with self._query.register_forward_hook(lambda _, __, output, head=head: output.index_fill(-1, head, 0)):

@@ -99,8 +99,8 @@ class Recall:
 
     def _plan(self, added: Tensor) -> None:
         model, setting, tokenizer = self._model, self._setting, self._setting.processor
-        wanted = setting.config.realign_head and 0 < self._recalled.sum() <= MAX_VETO_LABELS
-        wanted = wanted and added[self._ids].sum() >= FOLDS and isinstance(tokenizer, PreTrainedTokenizerBase)
+        wanted = setting.config.realign_head and 0 < int(self._recalled.sum()) <= MAX_VETO_LABELS
+        wanted = wanted and int(added[self._ids].sum()) >= FOLDS and isinstance(tokenizer, PreTrainedTokenizerBase)
         if not (wanted or self._veto):
             return
         if not has_room(model):
