@@ -13,7 +13,7 @@ from protocol import TASKS, python, read, split_labels, written
 SENTIMENT_MODEL = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 NEW_ROWS = 200
 REVIEWS = 1000
-CASES = ["intents", "banking+assistant", "assistant", "wikitext", "shakespeare"]
+CASES = ["intents", "banking+assistant", "assistant", "wikitext"]
 # The first 15 of the shuffled intents served to choose the method's constants.
 INTENTS = slice(30, 40)
 
@@ -48,12 +48,9 @@ def texts(data: Path, kind: str) -> list[str]:
     if kind == "assistant":
         rows = read(data, "clinc150")[0]
         return list(rows["text"][rows["label"].isin(split_labels(rows["label"], 1, 0)[0][INTENTS])])
-    name = "wikitext2_test.txt" if kind == "wikitext" else "shakespeare.txt"
-    content = (data / "text" / name).read_text(encoding="utf-8")
-    if kind == "wikitext":
-        sentences = re.findall(r"(?<= \. )[^.\n]+ \.", content.replace(" @-@ ", "-"))
-        return [text for text in sentences if 5 < len(text.split()) < 30 and not re.search("[<@]", text)]
-    return [line for line in content.splitlines() if len(line.split()) > 4]
+    content = (data / "text" / "wikitext2_test.txt").read_text(encoding="utf-8")
+    sentences = re.findall(r"(?<= \. )[^.\n]+ \.", content.replace(" @-@ ", "-"))
+    return [text for text in sentences if 5 < len(text.split()) < 30 and not re.search("[<@]", text)]
 
 
 def more_kinds(data: Path, folder: Path, kinds: list[str]) -> Iterator[str]:
