@@ -28,8 +28,8 @@ RECALLED = "recalled"
 """Among the stored statistics: for each label, whether it is known mostly from stand-ins."""
 # With so many rows in one task, it no longer is.
 KNOWN_ROWS = 100
-# More labels than these leave features that are varied enough for the stand-ins alone.
-MAX_VETO_LABELS = 8
+# More labels than these tend to share the new label's words, and then the stand-ins alone do better.
+MAX_VETO_LABELS = 4
 # Ranks in a smaller vocabulary say nothing of a language's words.
 MIN_VETO_VOCABULARY = 1000
 VETO_ROWS = 5000
