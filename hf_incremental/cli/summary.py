@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from hf_incremental.files.table import quoted
-from hf_incremental.trainer.retention import verdict
+from hf_incremental.trainer.history import verdict
 
 
 def tell(notes: Iterable[str]) -> None:

@@ -1,5 +1,6 @@
 """The trained heads, as modules that map an encoder's features to logits."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
 
 import torch
@@ -10,7 +11,7 @@ from hf_incremental.ssfn.expansion import Expansion
 from hf_incremental.ssfn.network import network_scores
 
 
-class Head(nn.Module):
+class Head(nn.Module, ABC):
     """Named matrices, of which ``weight`` and ``bias`` make the scores.
 
     A single-label head also has a ``sharpness``, which turns its scores into logits. Other heads' scores are final.
@@ -33,9 +34,9 @@ class Head(nn.Module):
             scores = nn.functional.linear(self.nodes(features.to(dtype)), self.weight.to(dtype), self.bias.to(dtype))
         return single_label_logits(scores, self.sharpness) if hasattr(self, "sharpness") else scores
 
+    @abstractmethod
     def nodes(self, features: Tensor) -> Tensor:
         """What ``weight`` reads."""
-        raise NotImplementedError
 
 
 class ExactHead(Head):

@@ -1,7 +1,6 @@
 """A task of a single-label classifier, whose head is refitted from statistics of all its labels."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -10,10 +9,8 @@ from torch.nn import functional
 from hf_incremental.errors import DataError
 from hf_incremental.heads.linear import (
     find_head,
-    head_inputs,
     head_names,
     head_values,
-    row_features,
     set_head,
     silenced,
 )
@@ -21,17 +18,16 @@ from hf_incremental.heads.realign import realigned_head
 from hf_incremental.heads.statistics import CHUNK_ROWS, LabelStatistics
 from hf_incremental.protect.distillation import FeatureDistillation, LogitDistillation
 from hf_incremental.replay.candidates import Reading, errors_of
-from hf_incremental.rows import Batch
 from hf_incremental.tasks import Labelled
-from hf_incremental.trainer.head_task import HeadTask
+from hf_incremental.trainer.head_task import FeatureTask
 from hf_incremental.trainer.stateless import Recall
-from hf_incremental.trainer.tuning import calibrate_batch_norms, without_dropout
+from hf_incremental.trainer.tuning import calibrate_batch_norms
 
 # A head that already fits the rows would leave the encoder no gradient to learn from.
 TRAINING_TEMPERATURE = 2.0
 
 
-class ClassificationTask(HeadTask):
+class ClassificationTask(FeatureTask):
     def _check(self, given: Labelled, learned: set[str]) -> None:
         super()._check(given, learned)
         if len(given.names) < 2:
@@ -81,19 +77,6 @@ class ClassificationTask(HeadTask):
     def _realign(self, statistics: LabelStatistics, temperature: float = 1.0) -> None:
         weight, bias = realigned_head(statistics, self.setting.args.seed, find_head(self.model).bias is not None)
         set_head(self.model, self.given.names, weight / temperature, bias / temperature)
-
-    @contextmanager
-    def training(self) -> Iterator[None]:
-        with super().training(), without_dropout(self.model) if self.setting.config.realign_head else nullcontext():
-            yield
-
-    def terms(self, positions: list[int], inputs: Batch, loss_of: Callable[[], Tensor]) -> tuple[Tensor, Tensor | None]:
-        with head_inputs(self.model) as seen:
-            loss = loss_of()
-        if not self._distillation:
-            return loss, None
-        with torch.autocast(loss.device.type, enabled=False):
-            return loss, self._distill_weight * self._distillation(positions, row_features(self.model, seen[0], inputs))
 
     def _consolidate(self) -> tuple[dict[str, Tensor], Reading | None]:
         if not len(self.new):

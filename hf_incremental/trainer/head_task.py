@@ -12,7 +12,15 @@ from hf_incremental.checkpoint.locate import learned_labels
 from hf_incremental.checkpoint.state import State
 from hf_incremental.errors import DataError
 from hf_incremental.files.table import quoted
-from hf_incremental.heads.linear import add_labels, find_head, fresh_outputs, head_values, set_head
+from hf_incremental.heads.linear import (
+    add_labels,
+    find_head,
+    fresh_outputs,
+    head_inputs,
+    head_values,
+    row_features,
+    set_head,
+)
 from hf_incremental.replay.generated import random_rows
 from hf_incremental.replay.schedule import replay_draws
 from hf_incremental.rows import Batch, DatasetRows, ListedRows
@@ -22,7 +30,7 @@ from hf_incremental.rows.padding import Padding
 from hf_incremental.tasks import Labelled, TaskType
 from hf_incremental.trainer.finetune import IMPORTANCE_ROWS, FinetuneTask
 from hf_incremental.trainer.setting import Setting
-from hf_incremental.trainer.tuning import steady_batch_norms
+from hf_incremental.trainer.tuning import steady_batch_norms, without_dropout
 
 MIN_OLD_SHARE = 0.1
 
@@ -116,3 +124,23 @@ class HeadTask(FinetuneTask):
     @abstractmethod
     def terms(self, positions: list[int], inputs: Batch, loss_of: Callable[[], Tensor]) -> tuple[Tensor, Tensor | None]:
         """The trainer's own loss on `inputs`, which may be amended first, and the penalty to add to it."""
+
+
+class FeatureTask(HeadTask):
+    """A task whose rows each have one vector of features, which distillation holds."""
+
+    _distillation: Callable[[list[int], Tensor], Tensor] | None
+    _distill_weight: float
+
+    @contextmanager
+    def training(self) -> Iterator[None]:
+        with super().training(), without_dropout(self.model) if self.setting.config.realign_head else nullcontext():
+            yield
+
+    def terms(self, positions: list[int], inputs: Batch, loss_of: Callable[[], Tensor]) -> tuple[Tensor, Tensor | None]:
+        with head_inputs(self.model) as seen:
+            loss = loss_of()
+        if not self._distillation:
+            return loss, None
+        with torch.autocast(loss.device.type, enabled=False):
+            return loss, self._distill_weight * self._distillation(positions, row_features(self.model, seen[0], inputs))

@@ -2,15 +2,14 @@
 
 import logging
 from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from hf_incremental.heads.linear import find_head, head_inputs, head_values, row_features, set_head
+from hf_incremental.heads.linear import find_head, head_values, set_head
 from hf_incremental.heads.refit import Examples, drawn_features, least_squares_head, logistic_head
 from hf_incremental.heads.statistics import CHUNK_ROWS, LabelStatistics
 from hf_incremental.protect.distillation import FeatureDistillation
@@ -21,8 +20,8 @@ from hf_incremental.replay.schedule import replay_draws
 from hf_incremental.rows import Batch, ListedRows
 from hf_incremental.rows.chances import sampled
 from hf_incremental.tasks import Labelled
-from hf_incremental.trainer.head_task import HeadTask
-from hf_incremental.trainer.tuning import calibrate_batch_norms, without_dropout
+from hf_incremental.trainer.head_task import FeatureTask
+from hf_incremental.trainer.tuning import calibrate_batch_norms
 
 RANDOM_ROWS = 256
 MIN_SHOWING_ROWS = 5
@@ -32,7 +31,7 @@ NEVER = -20.0
 """The logit of a label that has had no rows."""
 
 
-class MultiOutputTask(HeadTask):
+class MultiOutputTask(FeatureTask):
     def _stand_ins(self) -> Labelled:
         rows = super()._stand_ins()
         if not self.kind.has_labels:
@@ -124,20 +123,10 @@ class MultiOutputTask(HeadTask):
         fit = logistic_head if self.kind.has_labels else least_squares_head
         set_head(self.model, self.given.names, *fit(rows + drawn if drawn else rows, *head_values(self.model), seen))
 
-    @contextmanager
-    def training(self) -> Iterator[None]:
-        with super().training(), without_dropout(self.model) if self.setting.config.realign_head else nullcontext():
-            yield
-
     def terms(self, positions: list[int], inputs: Batch, loss_of: Callable[[], Tensor]) -> tuple[Tensor, Tensor | None]:
         with torch.autocast("cpu", enabled=False):
             inputs["labels"] = self._targets(positions).to(inputs["labels"], non_blocking=True)
-        with head_inputs(self.model) as seen:
-            loss = loss_of()
-        if not self._distillation:
-            return loss, None
-        with torch.autocast(loss.device.type, enabled=False):
-            return loss, self._distill_weight * self._distillation(positions, row_features(self.model, seen[0], inputs))
+        return super().terms(positions, inputs, loss_of)
 
     def _consolidate(self) -> tuple[dict[str, Tensor], Reading | None]:
         counts = self._counts() if self.kind.has_labels else torch.ones(len(self.given.names))

@@ -11,6 +11,7 @@ from hf_incremental.metrics.transfer import SET_ASIDE
 from hf_incremental.replay.buffer import ReplayBuffer, beside
 from hf_incremental.rows import Source
 from hf_incremental.tasks import Labelled
+from hf_incremental.trainer.history import UNMEASURED
 from hf_incremental.trainer.probe import Probe
 from hf_incremental.trainer.setting import Setting
 
@@ -123,25 +124,3 @@ class Retention:
         if probe.before and self._kind.figure == "accuracy":
             row["worst_labels"] = probe.worst_labels(outcomes, set(self._old))
         return row
-
-
-UNMEASURED = (
-    "There are no old rows that were not trained on. Give evaluation rows of the old labels, or run `prepare` on a "
-    "sample of the old data first."
-)
-
-
-def verdict(record: dict[str, Any]) -> str | None:
-    """What the task forgot, and whether that was within the user's limit."""
-    if not (forgetting := record.get("forgetting")):
-        return None
-    measured, limit, held = (forgetting[key] for key in ("measured", "limit", "held"))
-    if measured is None:
-        return f"not measured{'' if limit is None else ', so the limit could not be checked'}. {UNMEASURED}"
-    retention = record["retention"]
-    if retention["measure"] == "loss":
-        unit, text = "%", f"the old rows' loss {'rose' if measured > 0 else 'fell'} by"
-    else:
-        unit, text = " points", f"the old labels {'lost' if measured >= 0 else 'gained'}"
-    text += f" {100 * abs(measured):.1f}{unit} on the {retention['source']}"
-    return text if limit is None else f"{text}; the limit of {100 * limit:g}{unit} {'held' if held else 'was exceeded'}"

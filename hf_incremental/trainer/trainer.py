@@ -19,7 +19,6 @@ from hf_incremental.checkpoint.wrapping import mark_adapter
 from hf_incremental.config import IncrementalConfig
 from hf_incremental.errors import DataError, IncrementalError
 from hf_incremental.heads.linear import note_untrained
-from hf_incremental.metrics.transfer import transfer_figures
 from hf_incremental.processes import from_main, together
 from hf_incremental.rows.encoding import cut_note
 from hf_incremental.rows.labels import model_labels
@@ -28,10 +27,11 @@ from hf_incremental.tasks import Labelled, task_type
 from hf_incremental.trainer.agreement import check_same_task, same_result, same_weights
 from hf_incremental.trainer.closed_form import learn_in_closed_form
 from hf_incremental.trainer.finetune import FinetuneTask
+from hf_incremental.trainer.history import abridged, metrics_of
 from hf_incremental.trainer.loaders import Loading
 from hf_incremental.trainer.loop import Loop
 from hf_incremental.trainer.publishing import Publishing
-from hf_incremental.trainer.retention import Retention, verdict
+from hf_incremental.trainer.retention import Retention
 from hf_incremental.trainer.safety import Optimizers, Snapshot, check_resumable
 from hf_incremental.trainer.setting import Setting
 from hf_incremental.trainer.starting import dataset_rows, evaluation_rows, new_task
@@ -248,26 +248,9 @@ class IncrementalTrainerMixin(Publishing, Loading):
         record = record | {"world_size": self.args.world_size, "replay_rows": len(state.replay or ())}
         record |= self._retention.result(state)
         del self._retention
-        history = [*map(_abridged, state.tasks), record]
+        history = [*map(abridged, state.tasks), record]
         attach(self.model, replace(state, tasks=history))
-        # `Trainer` has its own "loss".
-        figures = {name.replace("loss", "task_loss"): value for name, value in record["evaluation"].items()}
-        metrics = {name: value for name, value in figures.items() if "rows" not in name and name != "tokens"}
-        forgetting = record.get("forgetting", {})
-        if forgetting.get("limit") is not None:
-            logger.warning(f"Forgetting: {verdict(record)}")
-        if forgetting.get("measured") is not None:
-            metrics["forgotten_in_task"] = forgetting["measured"]
-        if forgetting.get("held") is not None:
-            metrics["forgetting_limit_held"] = float(forgetting["held"])
-        return metrics | transfer_figures(history)
-
-
-def _abridged(record: dict[str, Any]) -> dict[str, Any]:
-    """Only the latest task keeps its shut-off share for each layer, so that the manifest stays small."""
-    if "shutoff" not in record:
-        return record
-    return record | {"shutoff": {key: value for key, value in record["shutoff"].items() if key != "layers"}}
+        return metrics_of(history)
 
 
 class IncrementalTrainer(IncrementalTrainerMixin, Trainer):

@@ -6,8 +6,8 @@ import pytest
 from sklearn.datasets import load_digits
 from sklearn.utils.estimator_checks import check_estimator
 
+from hf_incremental import SSFNClassifier
 from hf_incremental.errors import IncrementalError
-from hf_incremental.ssfn import SSFNClassifier
 
 
 @pytest.fixture(scope="module")
@@ -86,5 +86,5 @@ def test_bad_settings_are_named(setting):
 
 
 def test_does_not_import_transformers():
-    code = "import sys; from hf_incremental.ssfn import SSFNClassifier; sys.exit('transformers' in sys.modules)"
+    code = "import sys; from hf_incremental import SSFNClassifier; sys.exit('transformers' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -9,8 +9,9 @@ from PIL import Image
 from safetensors.torch import load, save
 from torch.testing import assert_close
 
+from hf_incremental import attach_ssfn_head
 from hf_incremental.errors import CheckpointError, IncrementalError
-from hf_incremental.ssfn import SSFNLearner, attach_ssfn_head
+from hf_incremental.ssfn.model_learner import SSFNLearner
 
 SIZES = {"hidden_size": 16, "num_hidden_layers": 3, "num_attention_heads": 2, "intermediate_size": 16}
 WORDS = {"vocab_size": 20, "bos_token_id": 0, "eos_token_id": 0}

@@ -1,0 +1,51 @@
+"""A task's record, as metrics and in words."""
+
+import logging
+from typing import Any
+
+from hf_incremental.metrics.transfer import transfer_figures
+
+logger = logging.getLogger(__name__)
+UNMEASURED = (
+    "There are no old rows that were not trained on. Give evaluation rows of the old labels, or run `prepare` on a "
+    "sample of the old data first."
+)
+
+
+def verdict(record: dict[str, Any]) -> str | None:
+    """What the task forgot, and whether that was within the user's limit."""
+    if not (forgetting := record.get("forgetting")):
+        return None
+    measured, limit, held = (forgetting[key] for key in ("measured", "limit", "held"))
+    if measured is None:
+        return f"not measured{'' if limit is None else ', so the limit could not be checked'}. {UNMEASURED}"
+    retention = record["retention"]
+    if retention["measure"] == "loss":
+        unit, text = "%", f"the old rows' loss {'rose' if measured > 0 else 'fell'} by"
+    else:
+        unit, text = " points", f"the old labels {'lost' if measured >= 0 else 'gained'}"
+    text += f" {100 * abs(measured):.1f}{unit} on the {retention['source']}"
+    return text if limit is None else f"{text}; the limit of {100 * limit:g}{unit} {'held' if held else 'was exceeded'}"
+
+
+def metrics_of(history: list[dict[str, Any]]) -> dict[str, float]:
+    """Of the latest task. If it had a limit on forgetting, the user is told how that went."""
+    record = history[-1]
+    # `Trainer` has its own "loss".
+    figures = {name.replace("loss", "task_loss"): value for name, value in record["evaluation"].items()}
+    metrics = {name: value for name, value in figures.items() if "rows" not in name and name != "tokens"}
+    forgetting = record.get("forgetting", {})
+    if forgetting.get("limit") is not None:
+        logger.warning(f"Forgetting: {verdict(record)}")
+    if forgetting.get("measured") is not None:
+        metrics["forgotten_in_task"] = forgetting["measured"]
+    if forgetting.get("held") is not None:
+        metrics["forgetting_limit_held"] = float(forgetting["held"])
+    return metrics | transfer_figures(history)
+
+
+def abridged(record: dict[str, Any]) -> dict[str, Any]:
+    """Only the latest task keeps its shut-off share for each layer, so that the manifest stays small."""
+    if "shutoff" not in record:
+        return record
+    return record | {"shutoff": {key: value for key, value in record["shutoff"].items() if key != "layers"}}
