@@ -64,6 +64,7 @@ def main() -> None:
             method, rate, settings = [*run.split(":", 2), "", ""][:3]
             options = DEFAULTS | {"per_device_train_batch_size": LANGUAGE_BATCH_ROWS, "disable_tqdm": True}
             options |= {"learning_rate": float(rate or options["learning_rate"]), "max_steps": arguments.steps}
+            del options["num_train_epochs"]
             args = TrainingArguments(
                 scratch, bf16=bfloat16_is_native(), use_cpu=not torch.cuda.is_available(), **options
             )

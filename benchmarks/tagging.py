@@ -23,7 +23,7 @@ def stock(name: str, rows: pd.DataFrame, flags: list[str], folder: Path) -> Path
     tokenizer = AutoTokenizer.from_pretrained(name)
     found = labelled(model, rows_of(model, rows.to_dict("records"), tokenizer))
     items = [{key: value[0].tolist() for key, value in found.batch([row]).items()} for row in range(len(found))]
-    args = training_arguments(training_values(flags), Tagging(), folder, str(folder))
+    args = training_arguments(training_values(flags), Tagging(), folder, str(folder), len(items))
     trainer = Trainer(model, args, DataCollatorForTokenClassification(tokenizer), items, processing_class=tokenizer)
     trainer.train()
     trainer.save_model()

@@ -63,9 +63,12 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         return one
 
     learn = command("learn", "Learn one task, and save a checkpoint that the next one can start from.")
-    learn.epilog = "Every field of TrainingArguments is a flag too, such as --learning-rate or --num-train-epochs."
+    learn.epilog = (
+        "Every field of TrainingArguments is a flag too, such as --learning-rate (1e-4), --num-train-epochs (2, or "
+        "more for a tagger), --per-device-train-batch-size (8 to 32, by task), --push-to-hub and --hub-model-id."
+    )
     learn.add_argument("--train", required=True, metavar="DATA", help="The new rows.")
-    learn.add_argument("--eval", metavar="DATA", help="Rows of old and new labels to measure accuracy on.")
+    learn.add_argument("--eval", metavar="DATA", help="Rows of old and new labels to score the model on.")
     learn.add_argument(
         "--method",
         choices=["auto", "finetune", "ssfn"],
@@ -97,7 +100,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     predict.add_argument("--data", required=True, help="The rows, or - for standard input.")
     predict.add_argument("--threshold", type=float, metavar="P", help="Predict no label whose probability is below P.")
 
-    evaluate = command("evaluate", "Measure accuracy on labelled rows.", saves=False)
+    evaluate = command("evaluate", "Measure accuracy, F1 or loss on labelled rows.", saves=False)
     evaluate.add_argument("--data", required=True, help="The rows.")
     evaluate.add_argument("--json", action="store_true", help="Write the figures as JSON.")
 
@@ -139,7 +142,13 @@ def _add_fields(group: Any, options: type[Options]) -> None:
         if field.type is bool:
             group.add_argument(*flags, type=_boolean, nargs="?", const=True, metavar="true|false", **settings)
             if field.default:
-                group.add_argument(f"--no-{flags[0][2:]}", f"--no_{field.name}", dest=field.name, action="store_false")
+                group.add_argument(
+                    f"--no-{flags[0][2:]}",
+                    f"--no_{field.name}",
+                    dest=field.name,
+                    action="store_false",
+                    help=f"Turn {flags[0]} off.",
+                )
         else:
             group.add_argument(*flags, type=(get_args(field.type) or [field.type])[0], **settings)
 

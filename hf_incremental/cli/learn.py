@@ -2,6 +2,7 @@
 
 import argparse
 import atexit
+import re
 import tempfile
 from typing import Any, TextIO
 
@@ -18,10 +19,13 @@ from hf_incremental.cli.summary import summary, tell
 from hf_incremental.cli.training_flags import blamed_on_flags, idle_flags, training_arguments, training_values
 from hf_incremental.config import IncrementalConfig
 from hf_incremental.errors import IncrementalError
+from hf_incremental.files.table import quoted
 from hf_incremental.ssfn.model import SSFNModel
 from hf_incremental.tasks import Labelled, task_type
 from hf_incremental.trainer.row_sets import RowSet
 from hf_incremental.trainer.trainer import IncrementalTrainer
+
+MAX_DECIMAL_LABELS = 10
 
 
 class _Bar(ProgressCallback):
@@ -70,9 +74,11 @@ def run(arguments: argparse.Namespace, results: TextIO) -> None:
     model, processor = load_learner(arguments)
     kind = task_type(model)
     with tempfile.TemporaryDirectory() as scratch:
-        args = training_arguments(values, kind, destination.path, scratch)
         known = kind.names(model) if kind.has_labels and learned_labels(model, attached(model)) else []
         training, collator = read_rows(arguments.train, arguments, model, processor, known, training=True)
+        args = training_arguments(values, kind, destination.path, scratch, len(training))
+        if kind.flag == "classification" and not (arguments.task or known):
+            _question_numbers(set(training["label"][:]))
         if isinstance(model, SSFNModel) and (idle := idle_flags(arguments.training_flags)):
             tell([f"The SSFN head takes no training steps, so {', '.join(idle)} had no effect. See --method."])
         evaluation = None
@@ -100,6 +106,15 @@ def run(arguments: argparse.Namespace, results: TextIO) -> None:
             trainer.optimizer = trainer.lr_scheduler = None
         trainer.train(args.resume_from_checkpoint)
         trainer.deliver(results)
+
+
+def _question_numbers(labels: set[str]) -> None:
+    decimals = sorted(label for label in labels if re.fullmatch(r"-?\d*[.,]\d+", label))
+    if len(decimals) > max(MAX_DECIMAL_LABELS, len(labels) / 2):
+        raise IncrementalError(
+            f"The labels look like measurements ({quoted(decimals, 3)}). Pass --task regression, or --task "
+            "classification if they are names."
+        )
 
 
 def _accuracy(output: Any) -> dict[str, float]:

@@ -33,7 +33,8 @@ def load_learner(arguments: argparse.Namespace) -> tuple[Any, Any]:
     has_state = source.has_state and arguments.incremental_state != "none"
     if arguments.new_head and (has_state or source.is_ssfn or source.is_adapter or _in_place(arguments)):
         raise IncrementalError(
-            f"--new-head would lose the labels of {source.name}. It is for a stock model, and another --output."
+            f"--new-head would lose the labels of {source.name}. It is for a model without incremental "
+            "state, saved to another folder."
         )
     if _uses_ssfn(arguments, source, wanted):
         model, processor = source.load() if source.is_ssfn else _with_new_ssfn_head(arguments, source, has_state)
@@ -50,7 +51,7 @@ def load_learner(arguments: argparse.Namespace) -> tuple[Any, Any]:
     if wanted and wanted.flag != task_type(model).flag:
         raise IncrementalError(
             f"--task {arguments.task} does not fit this model, whose task is {task_type(model).flag}. Start from a "
-            "bare encoder, or pass --new-head."
+            "bare encoder" + ("." if state else ", or pass --new-head.")
         )
     return (_with_lora(model, arguments.lora_rank, source) if arguments.lora_rank is not None else model), processor
 

@@ -96,6 +96,8 @@ class ModelSource:
                 f"{self.name} is a {(self.config.architectures or ['model'])[0]}, whose head does not fit {task}. "
                 "Leave out --task, or start from a model without a head."
             )
+        if task == "causal-lm" and self._classes("AutoModelForMaskedLM") and not getattr(self.config, "is_decoder", 0):
+            raise IncrementalError(f"{self.name} is an encoder, which sees the tokens ahead. Use --task masked-lm.")
         if found := next(filter(self._classes, wanted), None):
             return found
         raise IncrementalError(

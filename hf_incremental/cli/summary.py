@@ -44,6 +44,8 @@ def summary(history: Sequence[dict[str, Any]], ssfn: bool, output: Path) -> str:
     if aside := task.get("rows_set_aside"):
         lines["Set aside"] = f"{counted(aside)}, not trained on, to measure what later tasks forget"
     if task.get("prepared"):
+        if not task["rows"] and not task["replay_rows"]:
+            lines["Note"] = "without --data, most protection comes from the next task's rows"
         return _listed(f"Prepared from {counted(task['rows'])} with no weight changed, and saved to {output}", lines)
     for group, (key, name) in product(("old", "new"), (("accuracy", "Accuracy"), ("f1", "F1"))):
         if f"{group}_{key}" in measured:
@@ -57,7 +59,7 @@ def summary(history: Sequence[dict[str, Any]], ssfn: bool, output: Path) -> str:
         lines[name] = text + (f" ({measured['loss_before']:.4g} before this task)" if "loss_before" in measured else "")
     if left_out := measured.get("trained_rows_left_out"):
         lines["Left out"] = f"{left_out:,} rows of --eval, which were trained on"
-    if forgetting := verdict(task):
+    if forgetting := verdict(history):
         lines["Forgetting"] = forgetting
     method = "the SSFN head" if ssfn else "fine-tuning"
     return _listed(

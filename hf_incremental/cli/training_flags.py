@@ -1,6 +1,7 @@
 """The flags that `TrainingArguments` takes."""
 
 import argparse
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from numbers import Integral, Real
@@ -18,7 +19,7 @@ from hf_incremental.tasks import TaskType
 DEFAULTS = {
     "per_device_train_batch_size": None,
     "learning_rate": 1e-4,
-    "num_train_epochs": 2,
+    "num_train_epochs": None,
     "warmup_steps": 0.1,
     "train_sampling_strategy": "group_by_length",
     "save_strategy": "no",
@@ -28,6 +29,9 @@ DEFAULTS = {
 BATCH_ROWS = 32
 # Their rows are long, and their logits as wide as the vocabulary.
 LANGUAGE_BATCH_ROWS = 8
+EPOCHS = 2
+# A tagger's new outputs are not fitted beforehand, and few words are entities, so it takes this many steps to start.
+TAGGING_BATCH_ROWS, TAGGING_STEPS, TAGGING_EPOCHS = 16, 300, (3, 10)
 
 
 def idle_flags(flags: list[str]) -> list[str]:
@@ -48,7 +52,7 @@ def training_values(flags: list[str]) -> dict[str, Any]:
     for name in ("per_device_train_batch_size", "per_device_eval_batch_size", "gradient_accumulation_steps"):
         check_range(name, 1 if values[name] is None else values[name], Integral, 1)
     for name in ("learning_rate", "num_train_epochs", "dataloader_num_workers"):
-        check_range(name, values[name], Real, 0)
+        check_range(name, values[name] or 0, Real, 0)
     for name in ("seed", "data_seed"):
         check_range(name, values[name] or 0, Integral, 0, 2**31)
     if (resumed := values["resume_from_checkpoint"]) and not (Path(resumed) / "trainer_state.json").is_file():
@@ -60,11 +64,16 @@ def training_values(flags: list[str]) -> dict[str, Any]:
     return values
 
 
-def training_arguments(values: dict[str, Any], kind: TaskType, output: Path, scratch: str) -> TrainingArguments:
+def training_arguments(
+    values: dict[str, Any], kind: TaskType, output: Path, scratch: str, rows: int = 1
+) -> TrainingArguments:
     values = dict(values)
-    values["per_device_train_batch_size"] = values["per_device_train_batch_size"] or (
-        LANGUAGE_BATCH_ROWS if kind.is_language else BATCH_ROWS
-    )
+    tags = kind.flag == "token-classification"
+    size = LANGUAGE_BATCH_ROWS if kind.is_language else TAGGING_BATCH_ROWS if tags else BATCH_ROWS
+    size = values["per_device_train_batch_size"] = values["per_device_train_batch_size"] or size
+    if values["num_train_epochs"] is None:
+        enough = min(max(math.ceil(TAGGING_STEPS * size / rows), TAGGING_EPOCHS[0]), TAGGING_EPOCHS[1])
+        values["num_train_epochs"] = enough if tags else EPOCHS
     values["hub_model_id"] = values["hub_model_id"] or output.absolute().name
     # `Trainer` creates its folder at once, and a task that fails should leave nothing behind.
     values["output_dir"] = values["output_dir"] or (scratch if values["save_strategy"] == "no" else str(output))

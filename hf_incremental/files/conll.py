@@ -43,7 +43,10 @@ def has_entity_tags(file: TextFile) -> bool:
 def read_conll(file: TextFile, request: Request) -> Table:
     """Without a header, columns are called by their numbers, but for the words and the tags where no flag is given."""
     if request.target != "tags":
-        raise DataError(f"{file.name} holds a tag for each word. It needs a model for token classification.")
+        raise DataError(
+            f"{file.name} holds a tag for each word. It needs a model for token classification, which "
+            "`learn --task token-classification` makes of a bare encoder."
+        )
     sample = _sample(file)
     if not sample:
         return Table(file.name, [], iter([]))

@@ -38,7 +38,10 @@ def find_head(model: Any) -> nn.Linear:
 def _last_linear(model: Any) -> tuple[str, nn.Linear | None]:
     """Under PEFT, that is the trainable copy of the head, which follows the original."""
     layers = [(name, module) for name, module in model.named_modules() if isinstance(module, nn.Linear)]
-    return layers[-1] if layers else ("", None)
+    # Some models, such as XLM-RoBERTa, declare their head before their body.
+    body = getattr(inner := unwrapped(model), "base_model", inner)
+    within = set() if body is inner else set(body.modules())
+    return next(reversed([layer for layer in layers if layer[1] not in within] or layers), ("", None))
 
 
 def _head_copies(model: Any) -> list[nn.Linear]:

@@ -49,8 +49,8 @@ class Encoder:
                 f"The column {columns[0]!r} is raw. Pass the model's tokenizer or processor as `processing_class`."
             )
         if self.is_text != hasattr(processor, "model_max_length"):
-            kind = "text" if self.is_text else columns[0]
-            raise DataError(f"The rows hold {kind}, which the model's {type(processor).__name__} cannot read.")
+            kind, own = ("text", "images or audio") if self.is_text else (f"{columns[0]} files", "text")
+            raise DataError(f"The rows hold {kind}, which this model cannot read. It takes {own}.")
         self._processor = processor
         self.max_tokens = max_tokens(model, processor) if self.is_text else None
 

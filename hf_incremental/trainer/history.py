@@ -1,30 +1,35 @@
 """A task's record, as metrics and in words."""
 
 import logging
+from collections.abc import Sequence
 from typing import Any
 
-from hf_incremental.metrics.transfer import transfer_figures
+from hf_incremental.metrics.transfer import SET_ASIDE, transfer_figures
 
 logger = logging.getLogger(__name__)
 UNMEASURED = (
-    "There are no old rows that were not trained on. Give evaluation rows of the old labels, or run `prepare` on a "
-    "sample of the old data first."
+    "There are no old rows that were not trained on. `prepare` sets some aside from a sample of the old data, and a "
+    "model that has labels also takes them from the evaluation rows."
 )
 
 
-def verdict(record: dict[str, Any]) -> str | None:
-    """What the task forgot, and whether that was within the user's limit."""
+def verdict(history: Sequence[dict[str, Any]]) -> str | None:
+    """What the latest task forgot, and whether that was within the user's limit."""
+    record, task = history[-1], len(history)
     if not (forgetting := record.get("forgetting")):
         return None
     measured, limit, held = (forgetting[key] for key in ("measured", "limit", "held"))
     if measured is None:
         return f"not measured{'' if limit is None else ', so the limit could not be checked'}. {UNMEASURED}"
     retention = record["retention"]
+    sizes = [score["rows"] for score in retention["scores"] if score["task"] < task]
+    # F1 scores every task on all the evaluation rows.
+    rows = max(sizes) if retention["measure"] == "f1" and retention["source"] != SET_ASIDE else sum(sizes)
     if retention["measure"] == "loss":
         unit, text = "%", f"the old rows' loss {'rose' if measured > 0 else 'fell'} by"
     else:
         unit, text = " points", f"the old labels {'lost' if measured >= 0 else 'gained'}"
-    text += f" {100 * abs(measured):.1f}{unit} on the {retention['source']}"
+    text += f" {100 * abs(measured):.1f}{unit} on the {retention['source']} ({rows:,})"
     return text if limit is None else f"{text}; the limit of {100 * limit:g}{unit} {'held' if held else 'was exceeded'}"
 
 
@@ -36,7 +41,7 @@ def metrics_of(history: list[dict[str, Any]]) -> dict[str, float]:
     metrics = {name: value for name, value in figures.items() if "rows" not in name and name != "tokens"}
     forgetting = record.get("forgetting", {})
     if forgetting.get("limit") is not None:
-        logger.warning(f"Forgetting: {verdict(record)}")
+        logger.warning(f"Forgetting: {verdict(history)}")
     if forgetting.get("measured") is not None:
         metrics["forgotten_in_task"] = forgetting["measured"]
     if forgetting.get("held") is not None:

@@ -7,6 +7,7 @@ from typing import Any
 
 from hf_incremental.checkpoint.locate import learned_labels
 from hf_incremental.checkpoint.state import State
+from hf_incremental.errors import IncrementalError
 from hf_incremental.metrics.transfer import SET_ASIDE
 from hf_incremental.replay.buffer import ReplayBuffer, beside
 from hf_incremental.rows import Source
@@ -36,6 +37,10 @@ class Retention:
         self._model, self._kind, self._setting, self.number = model, kind, setting, len(history) + 1
         self._old = learned_labels(model, state) if kind.has_labels else []
         self._has_old = has_old or bool(state)
+        if kind.has_labels and (limit := setting.config.max_forgetting or 0) >= 1:
+            raise IncrementalError(
+                f"`max_forgetting` is a fraction, and {limit:g} allows all. For two points, give 0.02."
+            )
         self._left_out = 0
         self._evaluated = self._from_evaluation(training, evaluation, buffer or ReplayBuffer(), history)
         self.probe = self._evaluated if self._evaluated and self._evaluated.groups else None

@@ -8,6 +8,8 @@ import pytest
 import transformers
 from safetensors.torch import load_file
 
+from hf_incremental.cli.training_flags import training_arguments, training_values
+from hf_incremental.tasks.tagging import Tagging
 from tests import tiny
 from tests.tiny import FIRST, SECOND
 from tests.trainer import test_language as language
@@ -123,6 +125,20 @@ def test_prepare_changes_no_weight_and_keeps_every_label(command, write, stock_m
     assert tiny.accuracy(tiny.load(tmp_path / "out"), FIRST + SECOND) > 0.9
 
 
+def test_tasks_that_would_train_nonsense_are_questioned(command, write, encoder, tmp_path):
+    numbers = tiny.rows(FIRST).remove_columns("label").add_column("label", [f"{at % 30}.25" for at in range(90)])
+    flags = ["learn", "--model", encoder, "--train", write("a.csv", numbers), "--output", tmp_path / "out"]
+    assert "Pass --task regression" in command(*flags).err
+    assert "sees the tokens ahead" in command(*flags, "--task", "causal-lm").err
+
+
+def test_a_tagger_takes_enough_steps_on_a_small_file(tmp_path):
+    epochs = [
+        training_arguments(training_values([]), Tagging(), tmp_path, str(tmp_path), rows) for rows in (250, 10**5)
+    ]
+    assert [args.num_train_epochs for args in epochs] == [10, 3]
+
+
 def test_prepare_refuses_rows_of_other_labels(command, write, stock_model, tmp_path):
     done = command(
         "prepare", "--model", stock_model, "--output", tmp_path / "out", "--data", write("a.csv", tiny.rows(SECOND))
@@ -145,6 +161,7 @@ def test_a_language_model_is_prepared_from_its_own_text(command, tmp_path):
         (["--task", "causal-lm"], "does not fit causal-lm"),
         (["--task", "regression"], "whose task is classification"),
         (["--new-head"], "would lose the labels"),
+        (["--max-forgetting", "5"], "is a fraction"),
         (["--lora-rank", "0"], "at least 1"),
     ],
 )

@@ -28,15 +28,25 @@ from tests.trainer.test_language import language_model, texts, tokenizer
 
 pytestmark = pytest.mark.gpu
 ROOT = Path(__file__).parents[2]
-# Generated rows come from the device's own random numbers.
-COMPARABLE = [name for name in SCENARIOS if name != "causal_lm"]
+# Generated rows come from the device's own random numbers. The paper's update on one row magnifies rounding errors
+# without bound, so it has a test of its own.
+COMPARABLE = [name for name in SCENARIOS if name not in ("causal_lm", "ssfn_lwf")]
 
 
 @pytest.mark.parametrize("name", COMPARABLE)
 def test_the_gpu_matches_the_cpu(tmp_path, name):
     found, expected = (SCENARIOS[name](Place(tmp_path / f"{cpu}", args={"use_cpu": cpu})) for cpu in (False, True))
-    # The paper's update on one row magnifies the features' rounding errors ten thousand times.
-    assert_same(found, expected, tolerance=0.1 if name == "ssfn_lwf" else 3e-3)
+    assert_same(found, expected, tolerance=3e-3)
+
+
+def test_the_papers_update_matches_the_cpus(make_trainer):
+    found = []
+    for cpu in (False, True):
+        model = attach_ssfn_head(tiny.classifier().base_model, width=32, num_layers=2, update="lwf")
+        for topics in (FIRST, SECOND):
+            make_trainer(model, tiny.rows(topics, 200), use_cpu=cpu).train()
+        found.append(tiny.logits(model.cpu(), tiny.rows(FIRST + SECOND, 3, seed=5)))
+    assert_same(*found, tolerance=3e-3)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
@@ -91,10 +101,12 @@ def test_half_precision_learns_as_full_precision_does(make_trainer, name, precis
         torch.manual_seed(0)
         model, rows, processor = tasks(name)
         args = {"fp16" if precision == "fp16" else "bf16": is_half}
+        # The loss scale takes the first steps to settle, and a regression's large gradients make those many.
+        args["num_train_epochs"] = 20 if name == "regression" else 6
         model = model.bfloat16() if is_half and "weights" in precision else model
         for task in rows:
             options, config = {"processing_class": processor}, {} if name == "ssfn" else {"protect": "shutoff"}
-            make_trainer(model, task, config, trainer_kwargs=options, use_cpu=False, num_train_epochs=6, **args).train()
+            make_trainer(model, task, config, trainer_kwargs=options, use_cpu=False, **args).train()
         assert model.device.type == "cuda"
         found.append([types.figures(model, task, processor) for task in rows])
     for full, half in zip(*found, strict=True):

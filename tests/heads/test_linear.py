@@ -43,3 +43,10 @@ def test_a_random_bias_is_no_proof_of_training():
 def test_a_bare_encoder_has_no_head_to_grow():
     with pytest.raises(IncrementalError, match="AutoModelForSequenceClassification"):
         add_labels(AutoModel.from_config(tiny.config()), ["a"])
+
+
+@pytest.mark.parametrize("kind", ["xlm-roberta", "camembert"])
+def test_a_head_that_is_declared_before_the_body(kind):
+    model = tiny.classifier(kind)
+    add_labels(model, ["new"])
+    assert tiny.logits(model, tiny.rows(["apple"], 2)).shape == (2, 3)
