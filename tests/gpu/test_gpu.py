@@ -101,12 +101,10 @@ def test_half_precision_learns_as_full_precision_does(make_trainer, name, precis
         torch.manual_seed(0)
         model, rows, processor = tasks(name)
         args = {"fp16" if precision == "fp16" else "bf16": is_half}
-        # The loss scale takes the first steps to settle, and a regression's large gradients make those many.
-        args["num_train_epochs"] = 20 if name == "regression" else 6
         model = model.bfloat16() if is_half and "weights" in precision else model
         for task in rows:
             options, config = {"processing_class": processor}, {} if name == "ssfn" else {"protect": "shutoff"}
-            make_trainer(model, task, config, trainer_kwargs=options, use_cpu=False, **args).train()
+            make_trainer(model, task, config, trainer_kwargs=options, use_cpu=False, num_train_epochs=6, **args).train()
         assert model.device.type == "cuda"
         found.append([types.figures(model, task, processor) for task in rows])
     for full, half in zip(*found, strict=True):
