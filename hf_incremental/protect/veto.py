@@ -22,8 +22,6 @@ from hf_incremental.rows.labels import model_labels
 
 PREFIX = "veto."
 WEIGHT = 14.0
-# The most that high scores add to a logit. Old rows of the same domain have them too.
-MAX_GAIN = 2.5
 FOLDS = 5
 # Of the new rows, each scored as if it had not been seen.
 ACCEPTED_SHARE = 0.94
@@ -112,25 +110,22 @@ class Veto:
         """Into a cleared model. `probe` runs it on `texts`, to measure how strongly the channels arrive."""
         vectors = word_vectors(model, self.old)
         scores = torch.stack([self._scores(counts, vectors, texts[0]) for counts in self.counts])
-        with head_inputs(model) as seen:
-            channels, before = Channels(model), probe()
-        # Behind a ReLU the two signs arrive apart, so what high scores add can be bounded.
-        is_bounded = bool((seen[0] >= 0).all())
-        knees = self.thresholds + is_bounded * MAX_GAIN / WEIGHT
-        reading = channels.carry(self.site, scores, knees, probe)
+        channels, before = Channels(model), probe()
+        reading = channels.carry(self.site, scores, self.thresholds, probe)
         with head_inputs(model) as seen:
             is_harmless = (probe() - before).abs().mean() < MAX_DISTURBANCE
         arrived = (seen[0].float().cpu() @ reading.T).flatten()
-        sent = (_means(scores, texts) - knees).flatten()
+        sent = (_means(scores, texts) - self.thresholds).flatten()
         if not (is_harmless and functional.cosine_similarity(arrived, sent, dim=0) > MIN_FIDELITY):
             logging.getLogger(__name__).warning("Word scores do not pass cleanly through the model, so it has no veto.")
             channels.clear(self.site, len(self))
             return
         weight, bias = head_values(model)
         gain = WEIGHT * sent.abs().sum() / arrived.abs().sum()
-        read = reading.clamp(max=0) if is_bounded else reading
+        # Behind a ReLU the two signs arrive apart. High scores then add nothing, since old rows may share the words.
+        read = reading.clamp(max=0) if bool((seen[0] >= 0).all()) else reading
         weight = weight.where(~reading.any(0), gain * self.members @ read)
-        set_head(model, model_labels(model), weight, bias + is_bounded * MAX_GAIN * self.members.sum(1))
+        set_head(model, model_labels(model), weight, bias)
 
 
 def _means(scores: Tensor, texts: Sequence[Tensor]) -> Tensor:
