@@ -32,9 +32,9 @@ def manifest(folder):
 def two_tasks(command, tmp_path):
     """Only the first task is told what to do. Returns the figures of `evaluate` on `test`."""
 
-    def run(model, first, second, test, *flags):
-        output = tmp_path / "model"
-        for source, train, own in ((model, first, flags), (output, second, ("--eval", test))):
+    def run(model, first, second, test, *flags, later=(), name="model"):
+        output = tmp_path / name
+        for source, train, own in ((model, first, flags), (output, second, ("--eval", test, *later))):
             done = command("learn", "--model", source, "--train", train, "--output", output, *FAST, *own)
             assert done.status == 0, done.err
         return json.loads(command("evaluate", "--model", output, "--data", test, "--json").out)
@@ -79,8 +79,12 @@ def test_plain_text_teaches_a_language_model_its_own_task(two_tasks, tmp_path, k
     model = saved(language.language_model(kind), language.tokenizer(), tmp_path / "start")
     for number, topics in enumerate((FIRST, SECOND, FIRST)):
         (tmp_path / f"{number}.txt").write_text("\n".join(tiny.rows(topics, 100, number)["text"]))
-    figures = two_tasks(model, *(tmp_path / f"{number}.txt" for number in range(3)))
-    assert figures["loss"] < 3.2 and figures["tokens"] > 200
+    files = [tmp_path / f"{number}.txt" for number in range(3)]
+    figures = two_tasks(model, *files)
+    plain = two_tasks(
+        model, *files, later=["--replay", "none", "--generated-rows", "0", "--protect", "none"], name="plain"
+    )
+    assert figures["loss"] < plain["loss"] - 0.1 and figures["tokens"] > 200
     assert manifest(tmp_path / "model")["task"] == {"gpt2": "causal-lm", "bert": "masked-lm"}[kind]
 
 
