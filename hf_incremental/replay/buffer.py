@@ -14,6 +14,7 @@ from hf_incremental.replay.candidates import Reading, groups_of, read
 from hf_incremental.replay.default_mix import CoreAndBorder
 from hf_incremental.replay.selection import Candidates, Selection
 from hf_incremental.rows import StoredRows
+from hf_incremental.rows.chances import shuffled
 from hf_incremental.rows.collation import Collator
 from hf_incremental.rows.padding import split
 from hf_incremental.rows.sources import Record
@@ -97,7 +98,7 @@ class ReplayBuffer:
             return []
         tasks = 1 + len({record["task"] for record in self.replayed})
         limit = self.places(new.kind.has_labels, tasks) // PLACES_PER_HELD_ROW
-        order = torch.randperm(len(new), generator=torch.Generator().manual_seed(seed)).tolist()
+        order = shuffled(len(new), seed)
         groups, copies = groups_of(new, new.targets, [0] * len(new)).tolist(), Counter(new.rows.identities)
         room = {group: min(limit, size // one_in) for group, size in Counter(groups).items() if group >= 0}
         chosen = []

@@ -28,4 +28,9 @@ def sampled(count: int, limit: int) -> list[int]:
     """All positions below `count`, or always the same `limit` of them. A stride could fall in step with the labels."""
     if count <= limit:
         return list(range(count))
-    return sorted(torch.randperm(count, generator=torch.Generator().manual_seed(0))[:limit].tolist())
+    return sorted(shuffled(count)[:limit])
+
+
+def shuffled(count: int, seed: int = 0) -> list[int]:
+    """The positions below `count`, in an order that depends on the seed alone."""
+    return torch.randperm(count, generator=torch.Generator().manual_seed(seed)).tolist()

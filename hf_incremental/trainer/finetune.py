@@ -7,7 +7,6 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, replace
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from hf_incremental.checkpoint.fingerprint import fingerprint
@@ -23,6 +22,7 @@ from hf_incremental.replay.default_mix import CoreAndBorder
 from hf_incremental.replay.fdr import FractionalDataRetention
 from hf_incremental.replay.selection import RandomRows, Selection
 from hf_incremental.rows import Batch
+from hf_incremental.rows.chances import shuffled
 from hf_incremental.tasks import Labelled, TaskType
 from hf_incremental.trainer.protection import Protection
 from hf_incremental.trainer.row_sets import RowSet
@@ -73,15 +73,14 @@ class FinetuneTask(ABC):
         self.buffer = ReplayBuffer(_selection(config, budget, setting.args.seed), stored)
         self.protection = Protection(config, kind.is_language)
 
-    def _divide(self, given: Labelled) -> list[int]:
-        """Take the task's rows, and return the positions of those that are set aside."""
+    def _divide(self, given: Labelled) -> None:
+        """Take the task's rows, and set some aside."""
         self.given, self.digest = given, RowSet(given.rows, given.contents()).digest
         self.buffer.give_way(given)
         aside = self._set_aside(given) if len(given) else []
         self.buffer.held = self.buffer.held + records_of(given, aside, self.number, held_out=True)
         self.new = given.only(sorted(set(range(len(given))).difference(aside))) if aside else given
         self.rows = self.new.then(beside(given, self.buffer.replayed))
-        return aside
 
     def _set_aside(self, given: Labelled) -> list[int]:
         if self.setting.config.replay == "none":
@@ -170,7 +169,7 @@ class FinetuneTask(ABC):
 
     def _fisher(self, rows: Labelled) -> dict[str, Tensor]:
         args = self.setting.args
-        order = torch.randperm(len(rows), generator=torch.Generator().manual_seed(args.seed))[:IMPORTANCE_ROWS].tolist()
+        order = shuffled(len(rows), args.seed)[:IMPORTANCE_ROWS]
         # A long row holds many examples.
         within = int((rows.lengths[order].cumsum() <= IMPORTANCE_TOKENS).sum())
         sample = order[: max(MIN_IMPORTANCE_ROWS, within)] if self.kind.is_language else order

@@ -55,6 +55,7 @@ class HeadTask(FinetuneTask):
             targets = kind.targets(rows, known)
             given = Labelled(kind, rows, targets, known)
             given.names = labels_after(rows, known, self.has_old, given.labels()) if kind.has_labels else known
+        self._is_old = torch.isin(torch.arange(len(given.names)), self.old)
         self._check(given, learned)
         self.size = len(given)
         self._divide(given)

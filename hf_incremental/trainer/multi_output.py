@@ -57,7 +57,7 @@ class MultiOutputTask(FeatureTask):
         real = self.new.targets + [record["label"] for record in self.buffer.replayed if record["task"]]
         shown = Counter(label for target in real for label in self.kind.labels_of(target))
         rare = torch.tensor([shown[name] < MIN_SHOWING_ROWS for name in self.given.names])
-        self._unshown = rare & torch.isin(torch.arange(len(rare)), self.old)
+        self._unshown = rare & self._is_old
         self._drawn = self._stand_in_examples()
         seen = self._with_task(self._pooled, self._before)
         distils = config.distill != "none" and (self.has_old or config.realign_head)
@@ -98,8 +98,7 @@ class MultiOutputTask(FeatureTask):
 
     def _previous(self, features: Tensor) -> Tensor:
         outputs = functional.linear(features, *self._previous_head)
-        is_old = torch.isin(torch.arange(outputs.shape[1]), self.old)
-        return outputs.sigmoid() * is_old if self.kind.has_labels else outputs
+        return outputs.sigmoid() * self._is_old if self.kind.has_labels else outputs
 
     def _stand_in_examples(self) -> Examples | None:
         """Features like those of the old rows, with what the previous head makes of them. One Gaussian is too coarse

@@ -19,6 +19,7 @@ from hf_incremental.protect.channels import MAX_CHANNELS, Channels, has_room
 from hf_incremental.protect.old_words import OldWords
 from hf_incremental.protect.veto import FOLDS, Veto
 from hf_incremental.rows import evaluating
+from hf_incremental.rows.chances import shuffled
 from hf_incremental.rows.padding import split
 from hf_incremental.tasks import Labelled
 from hf_incremental.trainer.setting import Setting
@@ -111,7 +112,7 @@ class Recall:
                 )
             return
         seed = setting.args.seed
-        self._sample = torch.randperm(len(self._new), generator=torch.Generator().manual_seed(seed))[:VETO_ROWS]
+        self._sample = torch.tensor(shuffled(len(self._new), seed)[:VETO_ROWS])
         self._texts = [row["input_ids"] for row in split(self._new.rows.batch(self._sample.tolist()))]
         if not self._veto and len(tokenizer) >= MIN_VETO_VOCABULARY and self._are_single_texts():
             with setting.autocast():

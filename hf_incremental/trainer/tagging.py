@@ -32,7 +32,7 @@ class TaggingTask(HeadTask):
         self._grow_head()
         names = self.given.names
         self._outside = next((names.index(name) for name in OUTSIDE if name in names), None)
-        is_old = torch.isin(torch.arange(len(names)), self.old)
+        is_old = self._is_old
         if self.has_old:
             self._note_previous(~is_old)
         self._tasks = torch.tensor([self.number] * len(self.new) + [record["task"] for record in self.buffer.replayed])

@@ -9,6 +9,7 @@ from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from hf_incremental.rows import Rows, sweep
+from hf_incremental.rows.chances import shuffled
 
 # Beyond this length, eager attention's square matrices cost more than they save.
 _EAGER_TOKENS = 512
@@ -46,7 +47,7 @@ def steady_batch_norms(model: Any) -> Iterator[None]:
 def calibrate_batch_norms(model: Any, rows: Rows) -> None:
     """Give the batch norms that have never seen data the statistics of these rows, before they are held steady."""
     layers = [layer for layer in _batch_norms(model) if not layer.running_mean.any()]
-    sample = torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))[:_CALIBRATION_ROWS].tolist()
+    sample = shuffled(len(rows))[:_CALIBRATION_ROWS]
     for positions, batch in sweep(model, rows, sample if layers else []):
         with ExitStack() as undo:
             for layer in layers if len(positions) > 1 else ():
