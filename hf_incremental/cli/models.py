@@ -15,6 +15,7 @@ from hf_incremental.checkpoint.publish import current_version
 from hf_incremental.errors import CheckpointError, IncrementalError
 from hf_incremental.files.table import quoted
 from hf_incremental.heads.linear import head_is_trained
+from hf_incremental.quick.products import CPU_HAS_BFLOAT16
 from hf_incremental.ssfn.model import SSFNConfig, attach_ssfn_head
 from hf_incremental.tasks import TaskType, task_type
 
@@ -139,5 +140,4 @@ class ModelSource:
 def bfloat16_is_native() -> bool:
     if torch.cuda.is_available():
         return torch.cuda.is_bf16_supported(including_emulation=False)
-    capabilities = torch.cpu.get_capabilities()
-    return not torch.accelerator.is_available() and any(capabilities.get(name) for name in ("avx512_bf16", "amx_bf16"))
+    return CPU_HAS_BFLOAT16 and not torch.accelerator.is_available()

@@ -12,6 +12,7 @@ from torch.nn import functional
 from tqdm.auto import tqdm
 
 from hf_incremental.heads.linear import head_inputs, row_features
+from hf_incremental.quick import quickly
 from hf_incremental.rows import Batch, Rows, evaluating
 from hf_incremental.rows.padding import split
 
@@ -39,7 +40,7 @@ def stand_in_features(
     generator = torch.Generator().manual_seed(seed)
     example = split(rows.batch([0]))[0]
     found = []
-    with evaluating(model):
+    with evaluating(model), quickly(model):
         for wanted in tqdm(targets.split(BATCH_ROWS), desc=progress, disable=not progress, leave=False):
             if "input_ids" in example:
                 start, forward = _random_tokens(model, example["input_ids"], len(wanted), generator)

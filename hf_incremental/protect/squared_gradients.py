@@ -9,6 +9,7 @@ from tqdm.auto import tqdm
 
 from hf_incremental.protect.padding_effect import Losses, batchable_groups
 from hf_incremental.protect.taps import NotBatchableError, Sums, Taps, Verdicts
+from hf_incremental.quick import quickly
 from hf_incremental.rows import Batch, Rows, evaluating, sweep
 
 __all__ = ["Losses", "squared_gradients"]
@@ -30,7 +31,7 @@ def squared_gradients(
         parameter: parameter.new_zeros(parameter.shape, dtype=torch.float32) for parameter in parameters.values()
     }
     if len(positions) and sums:
-        with evaluating(model), torch.compiler.set_stance("force_eager"):
+        with evaluating(model), quickly(model), torch.compiler.set_stance("force_eager"):
             if not _add_batched(model, rows, losses, positions, sums, batch_size, progress):
                 _add_row_by_row(model, rows, losses, positions, sums, progress)
     return {name: sums[parameter] for name, parameter in parameters.items()}

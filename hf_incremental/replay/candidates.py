@@ -11,6 +11,7 @@ from torch import Tensor
 from hf_incremental.errors import IncrementalError
 from hf_incremental.heads.linear import find_head, inputs_of, row_features
 from hf_incremental.processes import sum_in_place
+from hf_incremental.quick import quickly
 from hf_incremental.rows import Batch, sweep
 from hf_incremental.rows.chances import same_chances
 from hf_incremental.rows.padding import IGNORED
@@ -36,7 +37,7 @@ def read(model: Any, rows: Labelled, progress: str | None = None) -> Reading:
     kind = rows.kind
     head = model.get_output_embeddings() if kind.is_language else find_head(model)
     features, losses = row_values(len(rows), head.weight.shape[1]), torch.zeros(len(rows))
-    with same_chances(), inputs_of(head) as seen:
+    with same_chances(), quickly(model), inputs_of(head) as seen:
         for positions, batch in sweep(model, rows, progress=progress, shared=True):
             logits = kind.logits(model, batch)
             if isinstance(kind, RowTask) and logits.ndim != 2:

@@ -8,6 +8,7 @@ from tqdm.auto import tqdm
 from transformers import GenerationConfig
 
 from hf_incremental.processes import all_shares, own_share
+from hf_incremental.quick import quickly
 from hf_incremental.rows import Batch, evaluating
 from hf_incremental.rows.padding import IGNORED, Padding
 from hf_incremental.tasks import LanguageTask
@@ -28,7 +29,8 @@ def generated_rows(
     would leave the rest of it unprotected."""
     sample = _causal if isinstance(kind, CausalLM) else _pairs if isinstance(kind, Seq2Seq) else _filled
     sizes = [min(BATCH_ROWS, count - start) for start in range(0, count, BATCH_ROWS)]
-    with evaluating(model), torch.random.fork_rng([] if model.device.type == "cpu" else [model.device]):
+    devices = [] if model.device.type == "cpu" else [model.device]
+    with evaluating(model), quickly(model), torch.random.fork_rng(devices):
         batches = []
         for number, size in tqdm(list(own_share(enumerate(sizes))), desc=progress, disable=not progress, leave=False):
             # A seed for each batch gives the same rows on any number of processes.

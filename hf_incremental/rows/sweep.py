@@ -10,11 +10,12 @@ from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 from hf_incremental.processes import gathered, own_share
+from hf_incremental.quick import quickly
 from hf_incremental.rows.padding import Batch
 from hf_incremental.rows.sources import Rows
 
 # On a CPU, larger batches only add padding and leave the cache.
-_BATCH_TOKENS = {"cpu": 1536}
+_BATCH_TOKENS = {"cpu": 1024}
 _ACCELERATOR_BATCH_TOKENS = 16384
 _ROWS_WITHOUT_LENGTH = 16
 
@@ -57,9 +58,7 @@ def sweep(
     """
     parameter = next(model.parameters())
     wanted = np.arange(len(rows)) if positions is None else np.asarray(positions, dtype=int)
-    batches = _batches(
-        rows.lengths, wanted, _BATCH_TOKENS.get(parameter.device.type, _ACCELERATOR_BATCH_TOKENS), max_rows
-    )
+    batches = (wanted[part] for part in similar_lengths(rows.lengths[wanted], parameter.device, max_rows))
     own = list(own_share(batches) if shared else batches)
     total, quiet = sum(map(len, own)), not (progress and own)
     with evaluating(model), tqdm(total=total, desc=progress, disable=quiet, unit="row", leave=False) as bar:
@@ -68,8 +67,9 @@ def sweep(
             bar.update(len(chosen))
 
 
-def _batches(lengths: np.ndarray, wanted: np.ndarray, tokens: int, max_rows: int | None) -> Iterator[np.ndarray]:
-    order = wanted[np.argsort(-lengths[wanted], kind="stable")]
+def similar_lengths(lengths: np.ndarray, device: torch.device, max_rows: int | None = None) -> Iterator[np.ndarray]:
+    """Batches of positions in `lengths`, longest first."""
+    order, tokens = np.argsort(-lengths, kind="stable"), _BATCH_TOKENS.get(device.type, _ACCELERATOR_BATCH_TOKENS)
     while len(order):
         longest = lengths[order[0]]
         size = max(1, tokens // longest) if longest else _ROWS_WITHOUT_LENGTH
@@ -83,7 +83,8 @@ def for_each_row(
 ) -> list[Any]:
     """One result a row, in the rows' order. `results_of` runs the model on a batch."""
     results: dict[int, Any] = {}
-    for positions, batch in sweep(model, rows, progress=progress, shared=True):
-        results.update(zip(positions.tolist(), results_of(batch), strict=True))
+    with quickly(model):
+        for positions, batch in sweep(model, rows, progress=progress, shared=True):
+            results.update(zip(positions.tolist(), results_of(batch), strict=True))
     results = {position: result for share in gathered(results) for position, result in share.items()}
     return [results[position] for position in range(len(rows))]

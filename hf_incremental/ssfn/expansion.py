@@ -6,8 +6,8 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
+from hf_incremental.quick.products import linear
 from hf_incremental.ssfn.network import draw_random, unit_length
-from hf_incremental.ssfn.products import inner
 from hf_incremental.ssfn.settings import SSFNSettings, check_nodes
 
 DEFAULT_LAYERS = 4
@@ -46,7 +46,7 @@ class Expansion:
         layers = [inputs if self.ends[0] == self.num_inputs else inputs @ randoms[0].T]
         source = direction = unit_length(inputs)
         for random in randoms[1:]:
-            layer = unit_length(inner(source, random).relu_())
+            layer = unit_length(linear(source, random).relu_())
             layers.append(layer)
             carried = _PREVIOUS_LAYER_WEIGHT * unit_length(layer - layer.mean(1, keepdim=True))
             source = torch.cat([direction, carried], dim=1)

@@ -10,6 +10,7 @@ from torch import Tensor
 from hf_incremental.checkpoint.fingerprint import fingerprint
 from hf_incremental.checkpoint.state import State
 from hf_incremental.errors import DataError
+from hf_incremental.quick import quickly
 from hf_incremental.rows import DatasetRows, sweep
 from hf_incremental.rows.labels import in_order, model_labels
 from hf_incremental.ssfn.model import SSFNModel
@@ -47,8 +48,9 @@ def feed(
     progress: str | None,
 ) -> None:
     """Hand the features and targets of each of this process's batches to `take`."""
-    for positions, batch in sweep(model, rows, progress=progress, shared=True):
-        take(model.features(**batch), [targets[position] for position in positions.tolist()])
+    with quickly(model):
+        for positions, batch in sweep(model, rows, progress=progress, shared=True):
+            take(model.features(**batch), [targets[position] for position in positions.tolist()])
 
 
 def learn_in_closed_form(

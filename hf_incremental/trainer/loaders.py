@@ -28,10 +28,11 @@ POSITIONS = "incremental_positions"
 
 
 @dataclass
-class _Positions(Dataset[int]):
+class Positions(Dataset[int]):
     """Rows are fetched a batch at a time, so an item is only its position."""
 
     size: int
+    lengths: np.ndarray
 
     def __len__(self) -> int:
         return self.size
@@ -52,7 +53,7 @@ def _loader(rows: Labelled | Source, args: Any, order: MixedEpochs | None = None
     """For training if there is an `order`, and otherwise for evaluation."""
     training = order is not None
     return DataLoader(
-        _Positions(len(rows if order is None else order)),
+        Positions(len(rows if order is None else order), rows.lengths),
         batch_size=args.eval_batch_size,
         collate_fn=partial(_collate, rows, training),
         num_workers=args.dataloader_num_workers,

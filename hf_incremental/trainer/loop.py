@@ -41,6 +41,13 @@ class Loop:
         self._finite = FiniteLoss()
         self._parts: deque[_Part] = deque()
         self._part: _Part | None = None
+        args, shutoff = trainer.args, task.protection.shutoff
+        # Activation checkpointing must run a layer again just as it ran before.
+        recomputes = args.gradient_checkpointing or task.model.is_gradient_checkpointing
+        self._shortcuts: Any = nullcontext
+        if not (recomputes or args.torch_compile or trainer.accelerator.is_fsdp2):
+            # β is a mean over all tokens.
+            self._shortcuts = trainer._shortcuts(constant=False, outputs_only=not shutoff or shutoff.hard)
 
     @contextmanager
     def installed(self) -> Iterator[None]:
@@ -82,7 +89,7 @@ class Loop:
         if is_last and isinstance(task, LanguageModelTask):
             # Before the step's last batch, whose backward pass also reduces these gradients over the processes. FSDP
             # would hold them whole until then.
-            with nullcontext() if self._trainer.is_fsdp_enabled else accelerator.no_sync(model):
+            with nullcontext() if self._trainer.is_fsdp_enabled else accelerator.no_sync(model), self._shortcuts():
                 for replayed in task.replay_losses(model.train(), task.replayed(self._trainer.state.global_step)):
                     accelerator.backward(replayed)
         # A batch in which no token happens to be masked has a NaN loss, but no gradient.
@@ -141,9 +148,10 @@ class Loop:
         loss_of = partial(compute_loss, model, inputs, *args, **kwargs)
         if part is None:
             return loss_of()
-        loss, penalty = (
-            task.terms(inputs.pop(POSITIONS), inputs, loss_of) if isinstance(task, HeadTask) else (loss_of(), None)
-        )
+        with self._shortcuts():
+            loss, penalty = (
+                task.terms(inputs.pop(POSITIONS), inputs, loss_of) if isinstance(task, HeadTask) else (loss_of(), None)
+            )
         # `Trainer` averages over a step's batches. Weighing them by their shares makes that one large batch's mean.
         share = part.share if self._is_scaled else part.share * trainer.current_gradient_accumulation_steps
         if not self._is_scaled:

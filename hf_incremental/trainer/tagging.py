@@ -14,6 +14,7 @@ from hf_incremental.files.table import quoted
 from hf_incremental.heads.linear import find_head, head_values, set_head, silenced
 from hf_incremental.processes import sum_in_place
 from hf_incremental.protect.token_distillation import merged
+from hf_incremental.quick import quickly
 from hf_incremental.replay.candidates import Reading
 from hf_incremental.rows import Batch, sweep
 from hf_incremental.rows.padding import IGNORED, spread
@@ -73,7 +74,7 @@ class TaggingTask(HeadTask):
     def _note_previous(self, is_new: Tensor) -> None:
         self._ends = np.concatenate([[0], self.rows.lengths.cumsum()])
         self._previous = row_values(int(self._ends[-1]), len(is_new))
-        with self.setting.autocast():
+        with self.setting.autocast(), quickly(self.model):
             progress = self.setting.progress("Reading")
             for positions, batch in sweep(self.model, self.rows.rows, progress=progress, shared=True):
                 for at, logits in zip(positions, unpadded(self.kind.logits(self.model, batch), batch), strict=True):

@@ -26,6 +26,7 @@ from hf_incremental.ssfn.model import SSFNModel
 from hf_incremental.tasks import Labelled, task_type
 from hf_incremental.trainer.agreement import check_same_task, same_result, same_weights
 from hf_incremental.trainer.closed_form import learn_in_closed_form
+from hf_incremental.trainer.evaluation import Evaluating
 from hf_incremental.trainer.finetune import FinetuneTask
 from hf_incremental.trainer.history import abridged, metrics_of
 from hf_incremental.trainer.loaders import Loading
@@ -36,13 +37,12 @@ from hf_incremental.trainer.safety import Optimizers, Snapshot, check_resumable
 from hf_incremental.trainer.setting import Setting
 from hf_incremental.trainer.starting import dataset_rows, evaluation_rows, new_task
 from hf_incremental.trainer.steering import Steering
-from hf_incremental.trainer.tuning import quickest_attention
 from hf_incremental.trainer.wrappers import refuse_unsupported_wrappers
 
 logger = logging.getLogger(__name__)
 
 
-class IncrementalTrainerMixin(Publishing, Loading):
+class IncrementalTrainerMixin(Publishing, Loading, Evaluating):
     """Makes every `train()` of a `Trainer` subclass one task: it learns `train_dataset` and keeps what the model knew.
 
     List it before that class. It takes all of that class's arguments, and two more. `incremental` holds the settings.
@@ -136,10 +136,9 @@ class IncrementalTrainerMixin(Publishing, Loading):
                 check_resumable(resume_from_checkpoint, self.args.output_dir, self.model)
             if not task.needs_loop:
                 return self._without_steps(self._finish(), start)
-            with quickest_attention(self.model, self.args.bf16, task.rows.lengths.max()):
-                with self._fresh_optimizer(), Loop(self, task, self._steering).installed():
-                    output = super().train(resume_from_checkpoint, trial, *args, **kwargs)  # type: ignore[misc]
-                output.metrics.update(self._finish())
+            with self._fresh_optimizer(), Loop(self, task, self._steering).installed():
+                output = super().train(resume_from_checkpoint, trial, *args, **kwargs)  # type: ignore[misc]
+            output.metrics.update(self._finish())
         self.log(dict(output.metrics))
         while self._deferred_saves:
             self.save_model(self._deferred_saves.pop())

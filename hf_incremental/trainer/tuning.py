@@ -11,8 +11,6 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from hf_incremental.rows import Rows, sweep
 from hf_incremental.rows.chances import shuffled
 
-# Beyond this length, eager attention's square matrices cost more than they save.
-_EAGER_TOKENS = 512
 _CALIBRATION_ROWS = 256
 
 
@@ -70,17 +68,3 @@ def without_dropout(model: Any) -> Iterator[None]:
     finally:
         for module, rate in rates.items():
             module.p = rate
-
-
-@contextmanager
-def quickest_attention(model: Any, bfloat16: bool, longest: int) -> Iterator[None]:
-    """On a CPU, the backward pass of torch's fused attention in bfloat16 takes longer than all the rest of a step."""
-    fused = model.config._attn_implementation == "sdpa"
-    switch = fused and bfloat16 and model.device.type == "cpu" and longest <= _EAGER_TOKENS
-    if switch:
-        model.set_attn_implementation("eager")
-    try:
-        yield
-    finally:
-        if switch:
-            model.set_attn_implementation("sdpa")

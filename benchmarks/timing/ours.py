@@ -1,0 +1,124 @@
+"""Jobs for this project's Python interface."""
+
+from collections.abc import Callable
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from transformers import Trainer, TrainerCallback
+
+import hf_incremental
+from hf_incremental import FisherShutoffCallback, IncrementalConfig, IncrementalTrainer, compute_fisher
+from hf_incremental.cli.models import ModelSource
+from hf_incremental.quick import quickly
+from hf_incremental.replay.default_mix import CoreAndBorder
+from hf_incremental.replay.selection import Candidates
+from hf_incremental.rows import sweep
+from hf_incremental.tasks import rows_of
+from timing.job import Figures, now, timed
+from timing.stock import arguments, dataset, scored, tokenized
+
+STEPS, WARM_UP, ROUNDS = 20, 4, 3
+
+
+class Clock(TrainerCallback):
+    def __init__(self) -> None:
+        self.times: list[float] = []
+
+    def on_train_begin(self, *_: Any, **__: Any) -> None:
+        self.times.append(now())
+
+    on_step_end = on_train_begin
+
+
+def _loaded(model: str, method: str = "") -> tuple[Any, Any]:
+    source = ModelSource(model)
+    return source.load_with_new_ssfn_head() if method == "ssfn" else source.load()
+
+
+def task(
+    model: str, rows: str, settings: dict[str, Any], test: str | None = None, method: str = "", **config: Any
+) -> Figures:
+    """From a loaded model to the end of `train`. "loop" is the time of the training steps."""
+    (learner, processor), training, clock = _loaded(model, method), dataset(rows), Clock()
+    options = {"processing_class": processor, "callbacks": [clock], "incremental": IncrementalConfig(**config)}
+    with timed() as figures:
+        trainer = IncrementalTrainer(learner, arguments(**settings), train_dataset=training, **options)
+        trainer.train()
+    figures["loop"] = float(np.ptp(clock.times or [0]))
+    return figures | ({"accuracy": scored(trainer, dataset(test))} if test else {})
+
+
+def _features(model: Any, processor: Any, rows: str, bf16: bool) -> tuple[torch.Tensor, Figures]:
+    source, found = rows_of(model, dataset(rows), processor), {}
+    with timed() as figures, torch.autocast(model.device.type, torch.bfloat16, bf16), quickly(model):
+        for positions, batch in sweep(model, source):
+            found[positions] = model.features(**batch).cpu()
+    return torch.cat(list(found.values()))[torch.cat(list(found)).argsort()], figures
+
+
+def encoder_pass(model: str, rows: str, bf16: bool) -> Figures:
+    return _features(*ModelSource(model).load_trained(), rows, bf16)[1]
+
+
+def predict(model: str, rows: str, bf16: bool) -> Figures:
+    (classifier, processor), inputs = _loaded(model), dataset(rows)
+    trainer = IncrementalTrainer(classifier, arguments(bf16=bf16), processing_class=processor)
+    with timed() as figures:
+        figures["accuracy"] = scored(trainer, inputs)
+    return figures
+
+
+def selection(model: str, rows: str, bf16: bool) -> Figures:
+    """Of the features, only the last layer's are used: as many as a fine-tuned head reads."""
+    (encoder, processor), names = ModelSource(model).load_trained(), dataset(rows)["label"][:]
+    features, encoding = _features(encoder, processor, rows, bf16)
+    labels = torch.tensor([encoder.config.label2id[name] for name in names])
+    chances = torch.cat([encoder.ssfn_head(part.to(encoder.device)).softmax(1).cpu() for part in features.split(4096)])
+    last = features[:, -encoder.encoder.config.hidden_size :].contiguous()
+    candidates = Candidates(last, 1 - chances[range(len(labels)), labels], labels, torch.ones(len(labels)))
+    found = {"encoder": encoding}
+    rules = {
+        "FDR": hf_incremental.FractionalDataRetention(),
+        "FDR of a tenth": hf_incremental.FractionalDataRetention(fraction=0.1),
+        "Border Control": hf_incremental.BorderControl(),
+        "The default mix": CoreAndBorder(),
+    }
+    for name, rule in rules.items():
+        with timed() as found[name]:
+            rule.select(candidates)
+    return found
+
+
+def steps(model: str, rows: str, settings: dict[str, Any]) -> Figures:
+    """The stock `Trainer`'s steps, with and without the callback. They take turns at the same batches, and each step
+    counts with its best time."""
+    classifier, tokenizer = _loaded(model)
+    training = tokenized(rows, classifier, tokenizer)
+    fisher = compute_fisher(classifier, training.shuffle(0).select(range(256)), tokenizer)
+    layers = classifier.config.num_hidden_layers
+
+    def wholly(is_shut: Callable[[str], bool]) -> dict[str, Any]:
+        importance = {name: torch.ones_like(values) for name, values in fisher.items() if is_shut(name)}
+        return {"importance": importance, "mode": "hard", "share": 1}
+
+    def in_layers(name: str, numbers: range) -> bool:
+        return any(f".layer.{number}." in name for number in numbers)
+
+    variants = {
+        "stock": {},
+        "Shut-off and β": {"importance": fisher, "mode": "regularised"},
+        "Hard shut-off": {"importance": fisher, "mode": "hard"},
+        "Lower half shut off": wholly(lambda name: "embeddings" in name or in_layers(name, range(layers // 2))),
+        "Upper half shut off": wholly(lambda name: in_layers(name, range(layers // 2, layers))),
+    }
+    times: dict[str, list[list[float]]] = {name: [] for name in variants}
+    for name, options in list(variants.items()) * ROUNDS:
+        fresh, clock = transformers.AutoModelForSequenceClassification.from_pretrained(model), Clock()
+        callbacks = [*([FisherShutoffCallback(fresh, **options)] if options else []), clock]
+        args = arguments(**settings, max_steps=STEPS)
+        Trainer(fresh, args, train_dataset=training, processing_class=tokenizer, callbacks=callbacks).train()
+        times[name].append([end - start for start, end in pairwise(clock.times[WARM_UP:])])
+    return {name: {"seconds": np.min(found, axis=0).mean()} for name, found in times.items()}

@@ -1,0 +1,92 @@
+"""Quicker forms of the operations that a model spends its time in on a CPU."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from hf_incremental.quick.products import linear, onednn_linear, packed, suits
+
+# Beyond this length, plain attention's square matrices cost more than they save.
+_PLAIN_ATTENTION_TOKENS = 512
+
+
+class Kernels(TorchFunctionMode):
+    """Each method takes the arguments of the function that it stands for, and returns None to leave the call to it.
+
+    With `packs`, weights are converted once, and so must not change while this object is in use.
+    """
+
+    def __init__(self, packs: bool, channels_last: bool) -> None:
+        super().__init__()
+        self._packed: dict[Any, tuple[Tensor, Tensor | None]] | None = {} if packs else None
+        self._forms: dict[Any, Any] = {
+            functional.linear: self._linear,
+            torch.addmm: self._addmm,
+            functional.scaled_dot_product_attention: _attention,
+            **({functional.conv2d: _convolution} if channels_last else {}),
+        }
+
+    def __torch_function__(self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        form = self._forms.get(function)
+        result = None if form is None else form(*args, **(kwargs or {}))
+        return function(*args, **(kwargs or {})) if result is None else result
+
+    def _linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
+        return self._product(input, weight, bias, transposed=False)
+
+    def _addmm(self, input: Tensor, mat1: Tensor, mat2: Tensor, **options: Any) -> Tensor | None:
+        """GPT-2's `Conv1D`."""
+        return None if options or input.shape != mat2.shape[1:] else self._product(mat1, mat2, input, transposed=True)
+
+    def _product(self, values: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool) -> Tensor | None:
+        dtype, matrix = _precision(values), weight.T if transposed else weight
+        if not suits(values, matrix, dtype) or _precision(weight) != dtype:
+            return None
+        is_stored = all(one is None or isinstance(one, nn.Parameter) for one in (weight, bias))
+        if self._packed is None or torch.is_grad_enabled() or not is_stored:
+            return linear(values, matrix, bias) if dtype == torch.float32 else None
+        key = weight, bias, transposed, dtype
+        if key not in self._packed:
+            self._packed[key] = packed(matrix.to(dtype)), None if bias is None else bias.to(dtype)
+        return onednn_linear(values.to(dtype), *self._packed[key])
+
+
+def _precision(values: Tensor) -> torch.dtype:
+    casts = torch.is_autocast_enabled("cpu") and values.dtype != torch.float64
+    return torch.get_autocast_dtype("cpu") if casts else values.dtype
+
+
+def _attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor | None:
+    """In bfloat16, torch's fused attention takes twice as long as this, and its backward pass up to ten times."""
+    dtype, lengths = _precision(query), (query.shape[-2], key.shape[-2])
+    if dtype != torch.bfloat16 or enable_gqa or max(lengths) > _PLAIN_ATTENTION_TOKENS:
+        return None
+    scores = (query.to(dtype) @ key.to(dtype).mT).mul_(query.shape[-1] ** -0.5 if scale is None else scale)
+    if is_causal:
+        attn_mask = torch.ones(lengths, dtype=torch.bool).tril()
+    if attn_mask is not None:
+        # Finite, so that a position which sees nothing gets no NaN.
+        lowest = torch.finfo(dtype).min / 2
+        bias = torch.where(attn_mask, 0, lowest) if attn_mask.dtype == torch.bool else attn_mask.clamp(min=lowest)
+        scores += bias.to(dtype)
+    return functional.dropout(scores.softmax(-1), dropout_p) @ value.to(dtype)
+
+
+def _convolution(input: Tensor, *args: Any, **kwargs: Any) -> Tensor | None:
+    """oneDNN would convert each layer's images to this layout and back."""
+    if input.ndim != 4:
+        return None
+    return functional.conv2d(input.contiguous(memory_format=torch.channels_last), *args, **kwargs)

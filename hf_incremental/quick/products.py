@@ -1,0 +1,63 @@
+"""Matrix products through oneDNN. On AMD processors MKL, torch's default for float32, takes over twice as long."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+_CAPABILITIES = torch.cpu.get_capabilities()
+CPU_HAS_BFLOAT16 = any(_CAPABILITIES.get(name) for name in ("avx512_bf16", "amx_bf16"))
+_HAS_ONEDNN = torch.backends.mkldnn.is_available() and bool(_CAPABILITIES.get("avx2"))
+# For smaller weights, choosing a kernel takes longer than running it.
+_LARGE = 2**16
+
+
+def suits(values: Tensor, weight: Tensor, dtype: torch.dtype) -> bool:
+    """Whether oneDNN is worth asking for `values @ weight.T` in this precision."""
+    native = dtype == torch.float32 or (dtype == torch.bfloat16 and CPU_HAS_BFLOAT16)
+    plain = all(type(one) in (Tensor, torch.nn.Parameter) and one.is_cpu for one in (values, weight))
+    large = weight.ndim == 2 and weight.numel() >= _LARGE and values.ndim > 1 and values.numel() > 0
+    return _HAS_ONEDNN and native and plain and large and values.shape[-1] == weight.shape[1]
+
+
+def packed(weight: Tensor) -> Tensor:
+    """In oneDNN's own layout, to which each product would otherwise convert it."""
+    return torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), 1024)
+
+
+def onednn_linear(values: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """The operation that torch's compiler emits. It has no gradient."""
+    return torch.ops.mkldnn._linear_pointwise(values, weight, bias, "none", [], "")
+
+
+def linear(values: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`functional.linear`, for use without autocast. oneDNN rounds a long sum a little more than MKL does."""
+    operands = [values, weight, *([] if bias is None else [bias])]
+    if not (all(one.dtype == torch.float32 for one in operands) and suits(values, weight, torch.float32)):
+        return functional.linear(values, weight, bias)
+    if torch.is_grad_enabled() and any(one.requires_grad for one in operands):
+        return _Linear.apply(values.flatten(0, -2), weight, bias).unflatten(0, values.shape[:-1])
+    return onednn_linear(values, _dense(weight), bias)
+
+
+def _dense(weight: Tensor) -> Tensor:
+    """oneDNN has quick kernels for a whole matrix and its transpose, but not for a block of one."""
+    return weight if weight.T.is_contiguous() else weight.contiguous()
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, values: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        needs = context.needs_input_grad
+        context.save_for_backward(values if needs[1] else None, weight if needs[0] else None)
+        return linear(values, weight, bias)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        (values, weight), needs = context.saved_tensors, context.needs_input_grad
+        return (
+            linear(gradient, weight.T) if needs[0] else None,
+            linear(gradient.T, values.T) if needs[1] else None,
+            gradient.sum(0) if needs[2] else None,
+        )

@@ -1,0 +1,80 @@
+"""`Trainer`'s `evaluate` and `predict`, in batches of similar length and with the rows' order kept."""
+
+import math
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map
+from torch.utils.data import DataLoader
+from transformers import Trainer
+
+from hf_incremental.quick import Shortcuts
+from hf_incremental.rows.padding import IGNORED
+from hf_incremental.rows.sweep import similar_lengths
+from hf_incremental.tasks import RowTask, task_type
+from hf_incremental.trainer.loaders import Positions
+from hf_incremental.trainer.tuning import replaced
+
+# So many rows are sorted together, and are one batch to `Trainer`.
+SORTED_ROWS = 4096
+
+
+class Evaluating:
+    """The part of `IncrementalTrainerMixin` that speeds up its evaluation loop."""
+
+    accelerator: Any
+    args: Any
+    model: Any
+    prediction_step: Any
+
+    def _shortcuts(self, constant: bool, outputs_only: bool = True) -> Shortcuts:
+        own_loss = type(self).compute_loss is not Trainer.compute_loss
+        return Shortcuts(self.model, constant, outputs_only and not own_loss)
+
+    def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
+        step, rows = self.prediction_step, getattr(dataloader, "dataset", None)
+        if not self.args.torch_compile:
+            step = partial(_within, self._shortcuts(constant=True), step)
+        size = self.args.per_device_eval_batch_size
+        if isinstance(rows, Positions) and self._may_sort(rows):
+            # Of equal size, since Accelerate fills the processes' last batches with repeated rows.
+            processes = self.args.world_size
+            size = math.ceil(len(rows) / processes / math.ceil(len(rows) / processes / SORTED_ROWS))
+            step = partial(_in_parts, step, dataloader.collate_fn, rows, self.args.device)
+            dataloader = self.accelerator.prepare(DataLoader(rows, size))
+        with replaced(self, prediction_step=step), replaced(self.args, per_device_eval_batch_size=size):
+            return super().evaluation_loop(dataloader, *args, **kwargs)  # type: ignore[misc]
+
+    def _may_sort(self, rows: Positions) -> bool:
+        """Not where the user's metrics would see the batches, or the outputs have a value for each token."""
+        config = self.model.config
+        watched = self.args.include_for_metrics or self.args.batch_eval_metrics or not self.args.eval_do_concat_batches
+        per_token = config.output_hidden_states or config.output_attentions or config.is_encoder_decoder
+        return isinstance(task_type(self.model), RowTask) and rows.lengths.any() and not (watched or per_token)
+
+
+def _within(shortcuts: Shortcuts, step: Any, *args: Any, **kwargs: Any) -> Any:
+    with shortcuts():
+        return step(*args, **kwargs)
+
+
+def _in_parts(
+    step: Any, collate: Any, rows: Positions, device: Any, model: Any, positions: Tensor, *args: Any, **kwargs: Any
+) -> tuple[Any, ...]:
+    wanted = positions.cpu().numpy()
+    parts = list(similar_lengths(rows.lengths[wanted], device))
+    losses, counts, outputs = [], [], []
+    for part in parts:
+        batch = collate(wanted[part].tolist())
+        # A loss leaves out the labels that the model lacks, and is NaN if there are no others.
+        count = int((batch["labels"].reshape(len(part), -1) != IGNORED).any(1).sum()) if "labels" in batch else 0
+        loss, *others = step(model, batch, *args, **kwargs)
+        outputs.append(others)
+        if count and loss is not None:
+            losses.append(loss * count)
+            counts.append(count)
+    order = torch.cat(list(map(torch.from_numpy, parts))).argsort()
+    joined = tree_map(lambda *found: None if found[0] is None else torch.cat(found)[order], *outputs)
+    return sum(losses) / sum(counts) if losses else loss, *joined
