@@ -110,6 +110,9 @@ class IncrementalConfig:
     )
     distill_weight: float = _option(3.0, "The weight of distillation. Lower it to let the encoder change more.")
     realign_head: bool = _option(True, "Refit the head to all labels from stored statistics after each task.")
+    sort_batches: bool = _option(
+        True, "Batch a classifier's or tagger's rows by length, also where `train_sampling_strategy` is 'random'."
+    )
     ssfn_update: str | None = field(
         default=None,
         metadata={

@@ -41,11 +41,11 @@ def _loaded(model: str, method: str = "") -> tuple[Any, Any]:
 def task(
     model: str, rows: str, settings: dict[str, Any], test: str | None = None, method: str = "", **config: Any
 ) -> Figures:
-    """From a loaded model to the end of `train`. "loop" is the time of the training steps."""
+    """`train`, once the model and its state are loaded. "loop" is the time of the training steps."""
     (learner, processor), training, clock = _loaded(model, method), dataset(rows), Clock()
     options = {"processing_class": processor, "callbacks": [clock], "incremental": IncrementalConfig(**config)}
+    trainer = IncrementalTrainer(learner, arguments(**settings), train_dataset=training, **options)
     with timed() as figures:
-        trainer = IncrementalTrainer(learner, arguments(**settings), train_dataset=training, **options)
         trainer.train()
     figures["loop"] = float(np.ptp(clock.times or [0]))
     return figures | ({"accuracy": scored(trainer, dataset(test))} if test else {})

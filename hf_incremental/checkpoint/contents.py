@@ -121,7 +121,9 @@ def check_importance(tensors: dict[str, Tensor], model: Any) -> None:
 
 def check_statistics(tensors: dict[str, Tensor]) -> None:
     for name, values in tensors.items():
-        _require(not values.is_complex() and bool(values.isfinite().all()), f"{name} holds NaN or infinite values")
+        # The extremes show any NaN or infinity, and need no copy.
+        is_sound = not values.is_complex() and (not values.numel() or all(one.isfinite() for one in values.aminmax()))
+        _require(is_sound, f"{name} holds NaN or infinite values")
 
 
 def check_label_statistics(tensors: dict[str, Tensor], labels: int, width: int) -> None:

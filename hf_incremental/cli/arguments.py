@@ -109,6 +109,11 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         "--max-drop", type=float, metavar="X", help="Exit with 1 if accuracy on OLD's labels fell by more than X."
     )
 
+    for one in (predict, evaluate):
+        one.add_argument(
+            "--float32", action="store_true", help="Never use bfloat16, which moves a classifier's scores a little."
+        )
+
     add_report_flags(command("report", "Show what each task kept and lost.", reads=False, saves=False))
     add_push_flags(command("push", "Upload a checkpoint to the Hub, in one commit.", reads=False, saves=False))
 

@@ -11,10 +11,11 @@ from hf_incremental.cli.data import read_rows
 from hf_incremental.cli.models import ModelSource
 from hf_incremental.cli.summary import figure, tell
 from hf_incremental.errors import CheckpointError, IncrementalError
+from hf_incremental.metrics.rough import RowAnswers
 from hf_incremental.report.content import finite
 from hf_incremental.rows.encoding import cut_note
 from hf_incremental.rows.labels import model_labels
-from hf_incremental.tasks import Labelled, labelled, rows_of, task_type
+from hf_incremental.tasks import Labelled, RowTask, labelled, rows_of, task_type
 
 
 def run(arguments: argparse.Namespace, results: TextIO) -> int:
@@ -26,7 +27,7 @@ def run(arguments: argparse.Namespace, results: TextIO) -> int:
     dataset, collator = read_rows(arguments.data, arguments, model, processor, names if kind.has_labels else [])
     rows = labelled(model, rows_of(model, dataset, processor, collator))
     tell(cut_note(getattr(rows.rows, "cut", 0)))
-    outcomes, known = rows.outcomes(model, "Evaluating"), set(names)
+    outcomes, known = _outcomes(model, rows, arguments, "Evaluating"), set(names)
     figures = kind.measure(outcomes, rows.targets)
     unknown = sum(not known.issuperset(kind.labels_of(target)) for target in rows.targets)
     comparison = None
@@ -46,7 +47,8 @@ def run(arguments: argparse.Namespace, results: TextIO) -> int:
                 "The baseline and the model cut --data into different tokens, so their losses cannot be compared. Give "
                 "--baseline a model with the same tokenizer, and a --max-length that both can take."
             )
-        before = kind.measure(old_rows.outcomes(old_model, "Evaluating the baseline"), old_rows.targets, old)
+        earlier = _outcomes(old_model, old_rows, arguments, "Evaluating the baseline")
+        before = kind.measure(earlier, old_rows.targets, old)
         comparison = gate.compare(before, kind.measure(outcomes, rows.targets, old), arguments.max_drop)
     if arguments.json:
         compared = {"comparison": comparison.as_json()} if comparison else {}
@@ -58,6 +60,12 @@ def run(arguments: argparse.Namespace, results: TextIO) -> int:
         if comparison:
             print(comparison, file=results)
     return comparison.status if comparison else 0
+
+
+def _outcomes(model: Any, rows: Labelled, arguments: argparse.Namespace, progress: str) -> list[Any]:
+    if not isinstance(rows.kind, RowTask):
+        return rows.outcomes(model, progress)
+    return [answer for answer, _ in RowAnswers(model, rows.kind, None, not arguments.float32)(rows.rows, progress)]
 
 
 def _old_labels(baseline: ModelSource, model: Any) -> list[str]:

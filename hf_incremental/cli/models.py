@@ -15,7 +15,6 @@ from hf_incremental.checkpoint.publish import current_version
 from hf_incremental.errors import CheckpointError, IncrementalError
 from hf_incremental.files.table import quoted
 from hf_incremental.heads.linear import head_is_trained
-from hf_incremental.quick.products import CPU_HAS_BFLOAT16
 from hf_incremental.ssfn.model import SSFNConfig, attach_ssfn_head
 from hf_incremental.tasks import TaskType, task_type
 
@@ -135,9 +134,3 @@ class ModelSource:
         except Exception as error:  # A damaged file surfaces as whatever its parser happens to raise.
             where = "" if Path(self.name).exists() else "No folder of that name exists, and the Hub gave: "
             raise CheckpointError(f"The model {self.name} cannot be loaded. {where}{error}") from None
-
-
-def bfloat16_is_native() -> bool:
-    if torch.cuda.is_available():
-        return torch.cuda.is_bf16_supported(including_emulation=False)
-    return CPU_HAS_BFLOAT16 and not torch.accelerator.is_available()

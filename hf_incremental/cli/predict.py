@@ -12,7 +12,7 @@ from hf_incremental.cli.models import ModelSource
 from hf_incremental.cli.summary import tell
 from hf_incremental.config import check_range
 from hf_incremental.files import PredictionWriter, ReadOptions, stream_inputs
-from hf_incremental.metrics.scores import answers_of
+from hf_incremental.metrics.scores import answerer
 from hf_incremental.rows import DatasetRows
 from hf_incremental.rows.encoding import cut_note
 from hf_incremental.tasks import task_type
@@ -24,6 +24,7 @@ def run(arguments: argparse.Namespace, results: TextIO) -> None:
     if isinstance(results, io.TextIOWrapper):
         results.reconfigure(encoding="utf-8")
     model, processor = ModelSource(arguments.model, arguments.base_model).load_trained()
+    answers = answerer(model, arguments.threshold, rough=not arguments.float32)
     with stream_inputs(arguments.data, filled(ReadOptions, arguments), target=task_type(model).file_target) as chunks:
         cut = 0
         writer = PredictionWriter(results, chunks.columns)
@@ -31,7 +32,7 @@ def run(arguments: argparse.Namespace, results: TextIO) -> None:
             for chunk in chunks:
                 if chunk.inputs:
                     rows = DatasetRows(chunk.inputs, model, processor)
-                    writer.write(chunk, *answers_of(model, rows, arguments.threshold))
+                    writer.write(chunk, *zip(*answers(rows, None), strict=True))
                     cut += rows.cut
                 else:
                     writer.write(chunk, [])

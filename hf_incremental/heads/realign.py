@@ -2,10 +2,10 @@
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from hf_incremental.heads.linear import silenced
 from hf_incremental.heads.statistics import LabelStatistics, oriented
+from hf_incremental.quick.products import linear
 
 STEPS = 200
 ROWS_PER_STEP = 512
@@ -17,7 +17,9 @@ TRUSTED_ROWS = 10
 TIE_BREAK = 0.02
 
 
-def realigned_head(statistics: LabelStatistics, seed: int, has_bias: bool = True) -> tuple[Tensor, Tensor]:
+def realigned_head(
+    statistics: LabelStatistics, seed: int, has_bias: bool = True, steps: int = STEPS
+) -> tuple[Tensor, Tensor]:
     """The weight and bias of a softmax regression over the labels' Gaussians.
 
     Unlike a linear discriminant, it sees in which directions each label spreads, and that decides between close
@@ -35,6 +37,7 @@ def realigned_head(statistics: LabelStatistics, seed: int, has_bias: bool = True
         statistics.directions[learned] @ basis / counts.sqrt()[:, None, None],
         variances.clamp(min=0).sqrt(),
         counts,
+        steps,
         torch.Generator().manual_seed(seed),
     )
     weight = torch.zeros_like(statistics.means)
@@ -49,28 +52,34 @@ def realigned_head(statistics: LabelStatistics, seed: int, has_bias: bool = True
 
 
 def _fit_softmax(
-    means: Tensor, directions: Tensor, noise: Tensor, counts: Tensor, generator: torch.Generator
+    means: Tensor, directions: Tensor, noise: Tensor, counts: Tensor, steps: int, generator: torch.Generator
 ) -> tuple[Tensor, Tensor]:
     labels, rank, width = directions.shape
     draws = max(1, ROWS_PER_STEP // labels)
-    targets = torch.arange(labels).repeat_interleave(draws)
+    batch = min(labels, ROWS_PER_STEP)
     own_share = counts / (counts + TRUSTED_ROWS)
     # The fewer rows a label has for each feature, the more of its Gaussian is chance.
-    decay = WEIGHT_DECAY * (width / counts.mean()).sqrt() / labels
+    decay = WEIGHT_DECAY * float(width / counts.mean()) ** 0.5 / labels
     # Start from a soft nearest-mean classifier.
     scale = 1 / max(20.0, float(means.square().sum(1).mean()) / 10)
-    weight, bias = (scale * means).requires_grad_(), (-scale / 2 * means.square().sum(1)).requires_grad_()
-    optimizer = torch.optim.Adam([weight, bias])
-    for step in range(STEPS):
-        borrowed = torch.multinomial(counts, labels, replacement=True, generator=generator)
-        source = torch.where(torch.rand(labels, generator=generator) < own_share, torch.arange(labels), borrowed)
-        own = torch.randn(labels, draws, rank, generator=generator) @ directions[source]
-        features = means[:, None] + own + torch.randn(labels, draws, width, generator=generator) * noise
-        optimizer.param_groups[0]["lr"] = LEARNING_RATE * (1 - step / STEPS)
-        optimizer.zero_grad()
-        with torch.enable_grad():
-            loss = functional.cross_entropy(functional.linear(features.flatten(0, 1), weight, bias), targets)
-            (loss + decay * weight.square().sum()).backward()
+    weight, bias = scale * means, -scale / 2 * means.square().sum(1)
+    optimizer = torch.optim.Adam([weight, bias], fused=True)
+    # Drawing takes longer than the rest of a step, so each step reads these from another place on.
+    size = batch * draws * width
+    pool = torch.randn(2 * size, generator=generator)
+    for step in range(steps):
+        chosen = torch.randperm(labels, generator=generator)[:batch]
+        borrowed = torch.multinomial(counts, batch, replacement=True, generator=generator)
+        source = torch.where(torch.rand(batch, generator=generator) < own_share[chosen], chosen, borrowed)
+        start, spread = int(torch.randint(size, (), generator=generator)), directions.index_select(0, source)
+        features = torch.addcmul(means[chosen, None], pool[start : start + size].view(batch, draws, width), noise)
+        features = features.baddbmm_(torch.randn(batch, draws, rank, generator=generator), spread).flatten(0, 1)
+        # The cross-entropy's gradient.
+        errors = linear(features, weight, bias).softmax(1)
+        errors[torch.arange(len(errors)), chosen.repeat_interleave(draws)] -= 1
+        weight.grad = linear(errors.T, features.T).div_(len(errors)).add_(weight, alpha=2 * decay)
+        bias.grad = errors.mean(0)
+        optimizer.param_groups[0]["lr"] = LEARNING_RATE * (1 - step / steps)
         optimizer.step()
     return weight.detach(), bias.detach()
 

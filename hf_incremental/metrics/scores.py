@@ -1,36 +1,31 @@
 """A model's predictions on rows."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 from hf_incremental.errors import DataError, IncrementalError
+from hf_incremental.metrics.rough import RowAnswers
 from hf_incremental.rows import Batch, DatasetRows, for_each_row
 from hf_incremental.rows.padding import Padding, split
 from hf_incremental.tasks import RowTask, task_type
 from hf_incremental.tasks.tagging import OUTSIDE, Tagging, unpadded
 
 NEW_TOKENS = 128
+Answerer = Callable[[DatasetRows, str | None], list[Any]]
+"""From rows and the name of a progress bar, each row's prediction and score."""
 
 
-def answers_of(
-    model: Any, rows: DatasetRows, threshold: float | None = None, progress: str | None = None
-) -> tuple[list[Any], list[Any]]:
-    """Each row's prediction and score, in the rows' order."""
+def answerer(model: Any, threshold: float | None = None, rough: bool = False) -> Answerer:
+    """With `rough`, a classifier may use bfloat16."""
     kind = task_type(model)
     if isinstance(kind, Tagging):
-        pairs = _tags(model, rows, threshold, progress)
-    elif isinstance(kind, RowTask):
-        pairs = for_each_row(model, rows, partial(_answers, model, kind, kind.names(model), threshold), progress)
-    elif kind.flag == "masked-lm":
+        return lambda rows, progress: _tags(model, rows, threshold, progress)
+    if isinstance(kind, RowTask):
+        return RowAnswers(model, kind, threshold, rough)
+    if kind.flag == "masked-lm":
         raise IncrementalError("A masked language model predicts nothing for a whole row. Use `evaluate` for its loss.")
-    else:
-        pairs = for_each_row(model, rows, partial(_generated, model, rows), progress)
-    return [answer for answer, _ in pairs], [score for _, score in pairs]
-
-
-def _answers(model: Any, kind: RowTask, names: list[str], threshold: float | None, batch: Batch) -> list[Any]:
-    answers, scores = kind.answers(kind.logits(model, batch).float().cpu(), names, threshold)
-    return list(zip(answers, scores or [None] * len(answers), strict=True))
+    return lambda rows, progress: for_each_row(model, rows, partial(_generated, model, rows), progress)
 
 
 def _tags(model: Any, rows: DatasetRows, threshold: float | None, progress: str | None) -> list[Any]:

@@ -44,17 +44,26 @@ class Importance(Mapping[str, Tensor]):
         """This importance and one more task's. A head may have grown in between."""
         tensors = dict(self.tensors)
         for name, values in fisher.items():
-            total = values.to(torch.float32, copy=True)
-            if name in self:
-                earlier = self.levels(name).to(total.device)[self.tensors[name].to(total.device).int()]
-                total[tuple(map(slice, earlier.shape))] += earlier
-            is_zero = total == 0
-            # Logarithms of zero and of subnormal numbers are slow.
-            steps = total.clamp_(min=1e-36).log2_().mul_(CODES_PER_OCTAVE).round_()
-            top = steps.max()
-            tensors[name] = steps.add_(255 - top).clamp_(min=1).masked_fill_(is_zero, 0).to(torch.uint8).cpu()
-            tensors[name + _TOP] = top.int().cpu()
+            tensors[name], tensors[name + _TOP] = self._codes_with(name, values)
         return Importance(tensors)
+
+    def _codes_with(self, name: str, values: Tensor) -> tuple[Tensor, Tensor]:
+        rows = torch.atleast_1d(values)
+        codes = torch.zeros_like(rows, dtype=torch.uint8, memory_format=torch.contiguous_format)
+        levels = torch.zeros(1)
+        if name in self:
+            earlier, levels = torch.atleast_1d(self.tensors[name]), self.levels(name)
+            codes[tuple(map(slice, earlier.shape))] = earlier
+        # Most of an embedding table's rows have never had any importance.
+        used = ((rows.reshape(len(rows), -1).amax(1) != 0) | (codes.view(len(rows), -1).amax(1) != 0)).nonzero()[:, 0]
+        total = levels.to(rows.device).index_select(0, codes[used].flatten().int()).add_(rows[used].flatten())
+        is_zero = total == 0
+        # Logarithms of zero and of subnormal numbers are slow.
+        steps = total.clamp_(min=1e-36).log2_().mul_(CODES_PER_OCTAVE).round_()
+        top = steps.max() if len(steps) else steps.new_zeros(())
+        found = steps.add_(255 - top).clamp_(min=1).masked_fill_(is_zero, 0).to(torch.uint8)
+        codes[used] = found.view(len(used), *rows.shape[1:])
+        return codes.view(values.shape).cpu(), top.int().cpu()
 
 
 class Ranking:

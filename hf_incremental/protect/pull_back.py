@@ -1,7 +1,9 @@
 """Equation 8 for many tensors at once, in a few kernels and with bounded memory."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,6 +15,7 @@ _CPU_WINDOW, _WINDOW = 2**18, 2**26
 # 16-bit weights are pulled every so many steps, by as much, since their rounding takes several passes.
 _ROUNDED_EVERY = 4
 _LOST_BITS = {torch.bfloat16: 16, torch.float16: 13}
+_TABLE_ROWS, _TABLE_SHARE = 4096, 0.25
 _GOLDEN = (5**0.5 - 1) / 2
 
 
@@ -34,10 +37,39 @@ class _Window:
     """Each piece's place in each row of the scratch space."""
 
 
+class _Table(NamedTuple):
+    """A matrix with few held rows, as an embedding table is. Only a `copy` of those is worked on."""
+
+    whole: Tensor
+    rows: Tensor
+    copy: Tensor
+
+
+@contextmanager
+def _copied(tables: Collection[_Table]) -> Iterator[None]:
+    for whole, rows, copy in tables:
+        torch.index_select(whole, 0, rows, out=copy)
+    yield
+    for whole, rows, copy in tables:
+        whole.index_copy_(0, rows, copy)
+
+
 class HeldWeights:
     """Tensors of one device and precision. `anchors` and `masks` have their shapes."""
 
     def __init__(self, weights: Sequence[Tensor], anchors: Sequence[Tensor], masks: Sequence[Tensor]) -> None:
+        weights, anchors, masks = list(weights), list(anchors), list(masks)
+        self._tables: dict[int, _Table] = {}
+        for index, held in enumerate(masks):
+            # On an accelerator, the further kernels would take longer than the pass that they save.
+            rows = held.any(1).nonzero()[:, 0] if held.is_cpu and held.ndim == 2 and len(held) >= _TABLE_ROWS else None
+            if rows is not None and 0 < len(rows) <= _TABLE_SHARE * len(held):
+                self._tables[index] = _Table(weights[index], rows, weights[index][rows])
+                weights[index], anchors[index], masks[index] = (
+                    self._tables[index].copy,
+                    anchors[index][rows],
+                    held[rows],
+                )
         like = weights[0]
         self._lost_bits = _LOST_BITS.get(like.dtype, 0)
         blocks = torch.tensor([-(-values.numel() // _BLOCK) for values in weights])
@@ -69,27 +101,32 @@ class HeldWeights:
             return
         betas = betas.to(self._scratch)
         betas = 1 - (1 - betas) ** _ROUNDED_EVERY if self._lost_bits else betas
-        for window in self._windows:
-            rates = self._space(window).copy_(window.mask)
-            rates.mul_(betas[window.owners])
-            if self._lost_bits:
-                self._pull_and_round(window, steps_left // _ROUNDED_EVERY)
-            else:
-                torch._foreach_lerp_(window.weights, window.anchors, window.scratch[0])
+        with _copied(self._tables.values()):
+            for window in self._windows:
+                rates = self._space(window).copy_(window.mask)
+                rates.mul_(betas[window.owners])
+                if self._lost_bits:
+                    self._pull_and_round(window, steps_left // _ROUNDED_EVERY)
+                else:
+                    torch._foreach_lerp_(window.weights, window.anchors, window.scratch[0])
 
     def restore(self) -> None:
         """Eq. 8 with β = 1, which is exact in any precision."""
-        for window in self._windows:
-            torch._foreach_lerp_(window.weights, window.anchors, self._spread(window, window.mask))
+        with _copied(self._tables.values()):
+            for window in self._windows:
+                torch._foreach_lerp_(window.weights, window.anchors, self._spread(window, window.mask))
 
     def zero(self, gradients: Sequence[Tensor | None]) -> None:
         """Zero the shut-off weights' gradients."""
-        flat = [None if values is None else _flat(values) for values in gradients]
-        for window in self._windows:
-            pairs = zip(window.pieces, self._spread(window, window.mask ^ 1), strict=True)
-            found = [(values[piece], free) for (at, piece), free in pairs if (values := flat[at]) is not None]
-            if found:
-                torch._foreach_mul_(*map(list, zip(*found, strict=True)))
+        present = {at: values for at, values in enumerate(gradients) if values is not None}
+        tables = {at: table._replace(whole=present[at]) for at, table in self._tables.items() if at in present}
+        flat = {at: _flat(tables[at].copy if at in tables else values) for at, values in present.items()}
+        with _copied(tables.values()):
+            for window in self._windows:
+                if any(at in flat for at, _ in window.pieces):
+                    pairs = zip(window.pieces, self._spread(window, window.mask ^ 1), strict=True)
+                    found = [(flat[at][piece], free) for (at, piece), free in pairs if at in flat]
+                    torch._foreach_mul_(*map(list, zip(*found, strict=True)))
 
     def _space(self, window: _Window, row: int = 0) -> Tensor:
         return self._scratch[row, : window.mask.numel()].view_as(window.mask)

@@ -11,9 +11,15 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from hf_incremental.quick.products import linear
+
 # The most values in a temporary tensor. On a CPU they should stay in the cache.
 _CHUNK_VALUES = {"cpu": 2**20}
 _ACCELERATOR_CHUNK_VALUES = 2**26
+# With no more than these, a product in 16 bits saves less than converting its result costs.
+_FEW_POSITIONS = 32
+# The pairs of so few positions cost less than a pass over so many weights for each row.
+_PAIRED_POSITIONS, _PAIRED_WEIGHTS = 6, 2**16
 
 
 @dataclass
@@ -102,14 +108,20 @@ def _add_product(total: Tensor, product: Product) -> None:
     # In an encoder's last layer only the first token has a gradient. Looking would make an accelerator wait.
     if positions == 1 or (total.is_cpu and not left[:, 1].any() and not left[:, 2:].any()):
         total.addmm_(left[:, 0].float().square().T, right[:, 0].float().square())
+    elif total.is_cpu and positions <= _PAIRED_POSITIONS and total.numel() >= _PAIRED_WEIGHTS:
+        # (Σ lr)² is a sum over pairs of positions, and so one product for all rows.
+        first, second = torch.triu_indices(positions, positions)
+        left, right = (values[:, first].float() * values[:, second] for values in (left, right))
+        left *= 1 + (first != second)[:, None]
+        # Where terms cancel, rounding may leave less than zero.
+        total.add_(linear(left.flatten(0, 1).T, right.flatten(0, 1).T).clamp_(min=0))
     elif total.is_cpu and rows * total.numel() > _CHUNK_VALUES["cpu"]:
-        # One reused buffer stays in the cache, where a tensor of all rows' gradients would not.
+        # One row's gradient stays in the cache, where a tensor of all rows' would not.
+        left, right = (left, right) if positions > _FEW_POSITIONS else (left.float(), right.float())
         height = _fitting(total, width)
-        buffer = right.new_empty(min(height, len(total)), width)
         for band, columns in zip(total.split(height), left.mT.split(height, 1), strict=True):
-            gradient = buffer[: len(band)]
-            for row_left, row_right in zip(columns, right, strict=True):
-                torch.mm(row_left, row_right, out=gradient)
+            for row_left, row_right in zip(columns.contiguous(), right.contiguous().mT, strict=True):
+                gradient = linear(row_left, row_right).float()
                 band.addcmul_(gradient, gradient)
     else:
         height = _fitting(total, rows * width)

@@ -12,6 +12,8 @@ from hf_incremental.quick.products import linear, onednn_linear, packed, suits
 
 # Beyond this length, plain attention's square matrices cost more than they save.
 _PLAIN_ATTENTION_TOKENS = 512
+# Values of 16 bits in a vector register.
+_VECTOR = 32
 
 
 class Kernels(TorchFunctionMode):
@@ -82,11 +84,20 @@ def _attention(
         lowest = torch.finfo(dtype).min / 2
         bias = torch.where(attn_mask, 0, lowest) if attn_mask.dtype == torch.bool else attn_mask.clamp(min=lowest)
         scores += bias.to(dtype)
-    return functional.dropout(scores.softmax(-1), dropout_p) @ value.to(dtype)
+    return functional.dropout(_softmax(scores), dropout_p) @ value.to(dtype)
 
 
-def _convolution(input: Tensor, *args: Any, **kwargs: Any) -> Tensor | None:
-    """oneDNN would convert each layer's images to this layout and back."""
+def _softmax(scores: Tensor) -> Tensor:
+    """torch goes value by value through a row that is shorter than its vectors."""
+    length = scores.shape[-1]
+    if length < _VECTOR // 2:
+        return scores.mT.contiguous().softmax(-2).mT
+    return scores.softmax(-1, torch.float32).to(scores.dtype) if length < _VECTOR else scores.softmax(-1)
+
+
+def _convolution(input: Tensor, weight: Tensor, *args: Any, **kwargs: Any) -> Tensor | None:
+    """With the channels last, oneDNN converts the kernel at each call, and otherwise the images."""
     if input.ndim != 4:
         return None
-    return functional.conv2d(input.contiguous(memory_format=torch.channels_last), *args, **kwargs)
+    layout = torch.channels_last if input.numel() > weight.numel() else torch.contiguous_format
+    return functional.conv2d(input.contiguous(memory_format=layout), weight, *args, **kwargs)

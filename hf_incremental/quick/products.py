@@ -7,18 +7,26 @@ from torch import Tensor
 from torch.nn import functional
 
 _CAPABILITIES = torch.cpu.get_capabilities()
-CPU_HAS_BFLOAT16 = any(_CAPABILITIES.get(name) for name in ("avx512_bf16", "amx_bf16"))
+_HAS_BFLOAT16 = any(_CAPABILITIES.get(name) for name in ("avx512_bf16", "amx_bf16"))
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and bool(_CAPABILITIES.get("avx2"))
-# For smaller weights, choosing a kernel takes longer than running it.
+# With smaller weights and results, choosing a kernel takes longer than running it.
 _LARGE = 2**16
+
+
+def bfloat16_is_native() -> bool:
+    """On the device that models run on."""
+    if torch.cuda.is_available():
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return _HAS_BFLOAT16 and not torch.accelerator.is_available()
 
 
 def suits(values: Tensor, weight: Tensor, dtype: torch.dtype) -> bool:
     """Whether oneDNN is worth asking for `values @ weight.T` in this precision."""
-    native = dtype == torch.float32 or (dtype == torch.bfloat16 and CPU_HAS_BFLOAT16)
+    native = dtype == torch.float32 or (dtype == torch.bfloat16 and _HAS_BFLOAT16)
     plain = all(type(one) in (Tensor, torch.nn.Parameter) and one.is_cpu for one in (values, weight))
-    large = weight.ndim == 2 and weight.numel() >= _LARGE and values.ndim > 1 and values.numel() > 0
-    return _HAS_ONEDNN and native and plain and large and values.shape[-1] == weight.shape[1]
+    fits = weight.ndim == 2 and values.ndim > 1 and values.numel() > 0 and values.shape[-1] == weight.shape[1]
+    large = fits and (weight.numel() >= _LARGE or min(len(weight), values.shape[-2]) ** 2 >= _LARGE)
+    return _HAS_ONEDNN and native and plain and large
 
 
 def packed(weight: Tensor) -> Tensor:

@@ -39,13 +39,15 @@ class ReplayBuffer:
         records = [] if rows is None else rows.to_list()
         self.replayed = [record for record in records if not record["held_out"]]
         self.held = [record for record in records if record["held_out"]]
+        self.resting: list[Record] = []
+        """Rows that sit out the present task."""
 
     @property
     def rows(self) -> datasets.Dataset:
-        return table_of(self.replayed + self.held)
+        return table_of(self.replayed + self.resting + self.held)
 
     def __len__(self) -> int:
-        return len(self.replayed) + len(self.held)
+        return len(self.replayed) + len(self.resting) + len(self.held)
 
     def update(
         self, model: Any, dataset: Any, processing_class: Any = None, data_collator: Collator | None = None
@@ -87,6 +89,20 @@ class ReplayBuffer:
         ]
         self.replayed = [record for record in kept if not record["held_out"]]
         self.held = [record for record in kept if record["held_out"]]
+
+    def rest_all_but(self, count: int, labels: set[str], seed: int) -> None:
+        """Keep `count` rows of one label each in play, evenly over the labels, so that a task's cost does not follow
+        the history. All rows stay in play that must compete for places: those of `labels`, and those over budget."""
+        sizes, turns = Counter(record["label"] for record in self.replayed + self.held), Counter[str]()
+        queue = []
+        for position in shuffled(len(self.replayed), seed):
+            label = self.replayed[position]["label"]
+            if label not in labels and sizes[label] <= self.selection.per_label:
+                turns[label] += 1
+                queue.append((turns[label], len(queue), position))
+        resting = {position for *_, position in sorted(queue)[count:]}
+        self.resting = [record for at, record in enumerate(self.replayed) if at in resting]
+        self.replayed = [record for at, record in enumerate(self.replayed) if at not in resting]
 
     def places(self, has_labels: bool, tasks: int) -> int:
         """For each label or, without labels, for each of so many tasks."""

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from hf_incremental.replay.border_control import border_points
-from hf_incremental.replay.fdr import nearest_to_centres
+from hf_incremental.replay.fdr import core_points
 from hf_incremental.replay.selection import Candidates, Selection
 
 BORDER_SHARE = 0.2
@@ -15,7 +15,7 @@ BORDER_SHARE = 0.2
 class CoreAndBorder(Selection):
     def choose(self, candidates: Candidates, count: int) -> Tensor:
         border = int(count * BORDER_SHARE)
-        core = nearest_to_centres(candidates, count - border, self.seed)
+        core = core_points(candidates, count - border, self.seed)
         # A row that the model still gets wrong after training on it is more often mislabelled than on the border.
         errors = torch.where(candidates.errors < 0.5, candidates.errors, -candidates.errors)
         errors[core] = -torch.inf

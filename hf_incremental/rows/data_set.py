@@ -14,6 +14,7 @@ from hf_incremental.rows.encoding import Encoder
 from hf_incremental.rows.media import Media
 from hf_incremental.rows.padding import IGNORED, MASK, Batch, Padding, token_identity
 from hf_incremental.rows.sources import SCAN_ROWS, Record, Source
+from hf_incremental.rows.tokens import TokenStore
 
 
 class DatasetRows(Source):
@@ -42,13 +43,22 @@ class DatasetRows(Source):
         """All names of a `ClassLabel`, with rows or not."""
         self.processor = processor
         self.media = Media(self._dataset, self._collation, model, processor)
+        self._tokens = TokenStore(SCAN_ROWS)
         self.labels, self.lengths = self._scan()
 
     def __len__(self) -> int:
         return len(self._dataset)
 
     def batch(self, positions: Sequence[int]) -> Batch:
-        return self._collation.model_inputs(self._items(positions))
+        if max(positions) >= len(self._tokens):
+            return self._collation.model_inputs(self._items(positions))
+        batch = self.padding.join(self.unpadded(positions))
+        return {key: values for key, values in batch.items() if key in self._collation.inputs}
+
+    def unpadded(self, positions: Sequence[int]) -> list[Batch]:
+        if max(positions, default=0) >= len(self._tokens):
+            return super().unpadded(positions)
+        return [self._tokens[position] for position in positions]
 
     def extras(self, positions: Sequence[int]) -> Batch:
         return {key: self._collation(self._items(positions))[key] for key in self._extra_keys}
@@ -106,7 +116,9 @@ class DatasetRows(Source):
             if self._encoder:
                 self._require_inputs(items, start, self._encoder)
             if self._encoder and self._encoder.is_text:
-                texts = self._encoder.token_ids(items)
+                tokens = self._encoder.tokens(items)
+                self._tokens.add({key: rows for key, rows in tokens.items() if key in self._collation.inputs})
+                texts = tokens["input_ids"]
                 lengths += map(len, texts)
                 identities += map(token_identity, texts)
             else:

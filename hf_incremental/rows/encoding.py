@@ -71,8 +71,8 @@ class Encoder:
         )
         return Padding().join([{key: tensor[0] for key, tensor in clip.items()} for clip in clips])
 
-    def token_ids(self, items: Sequence[Item]) -> list[list[int]]:
-        return self._tokenize(items, padding=False)["input_ids"]
+    def tokens(self, items: Sequence[Item]) -> Mapping[str, list[list[int]]]:
+        return self._tokenize(items, padding=False)
 
     def words(self, item: Item) -> list[str]:
         value = item[self.columns[0]]

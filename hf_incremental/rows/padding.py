@@ -81,8 +81,9 @@ class Padding:
 
     def join(self, rows: Sequence[Mapping[str, Tensor]]) -> Batch:
         """The inverse of `split`."""
-        rows = [self._complete(row, segments=any(SEGMENTS in row for row in rows)) for row in rows]
-        if partial := {key for row in rows for key in row if not all(key in other for other in rows)}:
+        segments = any(SEGMENTS in row for row in rows)
+        rows = [self._complete(row, segments) for row in rows]
+        if partial := {key for row in rows for key in row.keys() ^ rows[0].keys()}:
             raise DataError(
                 f"The new rows and the checkpoint's replay rows differ in their inputs: only one side has "
                 f"{sorted(partial)}. Give the new rows the same inputs as in earlier tasks, or set replay='none'."
@@ -101,4 +102,5 @@ class Padding:
         if "input_ids" not in row:
             return dict(row)
         ids = row["input_ids"]
-        return {MASK: torch.ones_like(ids), **({SEGMENTS: torch.zeros_like(ids)} if segments else {}), **row}
+        assumed = {MASK: torch.ones_like, **({SEGMENTS: torch.zeros_like} if segments else {})}
+        return {key: fill(ids) for key, fill in assumed.items() if key not in row} | dict(row)

@@ -1,13 +1,14 @@
 """The rows that a checkpoint stores."""
 
 from collections.abc import Sequence
+from functools import cached_property
 
 import datasets
 import numpy as np
 import torch
 
 from hf_incremental.rows.media import KINDS
-from hf_incremental.rows.padding import Batch, length
+from hf_incremental.rows.padding import Batch, length, token_identity
 from hf_incremental.rows.sources import Record, Source
 
 NOTES = ("label", "weight", "task", "held_out", "text", "text_pair")
@@ -20,22 +21,31 @@ def table_of(records: Sequence[Record]) -> datasets.Dataset:
     return datasets.Dataset.from_dict({key: [record.get(key) for record in records] for key in columns})
 
 
+def _inputs(record: Record) -> Record:
+    return {key: value for key, value in record.items() if value is not None and key not in _NOT_INPUTS}
+
+
 class StoredRows(Source):
     """Records, to be batched with the rows of `beside`. Images and audio are decoded only when they are asked for."""
 
     def __init__(self, records: Sequence[Record], beside: Source) -> None:
         self._records, self._beside, self.padding = records, beside, beside.padding
-        self._inputs = [
-            {key: torch.tensor(value) for key, value in row.items() if value is not None and key not in _NOT_INPUTS}
-            for row in records
-        ]
-        self.lengths = np.array([length(row) for row in self._inputs], dtype=int)
+        self.lengths = np.array([length(_inputs(record)) for record in records], dtype=int)
+
+    @cached_property
+    def identities(self) -> list[bytes]:
+        if not all(record.get("input_ids") for record in self._records):
+            return super().identities
+        return [token_identity(record["input_ids"]) for record in self._records]
 
     def batch(self, positions: Sequence[int]) -> Batch:
         return self.padding.join(self.unpadded(positions))
 
     def unpadded(self, positions: Sequence[int]) -> list[Batch]:
-        rows = {position: self._inputs[position] for position in positions}
+        rows = {
+            position: {key: torch.tensor(value) for key, value in _inputs(self._records[position]).items()}
+            for position in positions
+        }
         for kind in KINDS:
             if files := [position for position in rows if self._records[position].get(kind)]:
                 decoded = self._beside.decoded(kind, [self._records[position][kind] for position in files])

@@ -68,12 +68,14 @@ def sweep(
 
 
 def similar_lengths(lengths: np.ndarray, device: torch.device, max_rows: int | None = None) -> Iterator[np.ndarray]:
-    """Batches of positions in `lengths`, longest first."""
+    """Batches of positions in `lengths`, longest first. None takes more memory than `max_rows` of the longest rows,
+    and 1 means a row at a time."""
     order, tokens = np.argsort(-lengths, kind="stable"), _BATCH_TOKENS.get(device.type, _ACCELERATOR_BATCH_TOKENS)
+    tokens = min(tokens, max_rows * lengths.max(initial=0)) if max_rows else tokens
     while len(order):
         longest = lengths[order[0]]
-        size = max(1, tokens // longest) if longest else _ROWS_WITHOUT_LENGTH
-        chosen, order = np.split(order, [min(size, max_rows or size)])
+        size = max(1, tokens // longest) if longest else min(_ROWS_WITHOUT_LENGTH, max_rows or _ROWS_WITHOUT_LENGTH)
+        chosen, order = np.split(order, [1 if max_rows == 1 else size])
         yield chosen
 
 

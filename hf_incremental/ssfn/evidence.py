@@ -11,7 +11,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from hf_incremental.ssfn.products import cholesky_in_place
+from hf_incremental.ssfn.triangle import Triangle
 
 # Powers of ten, for features of unit length.
 _FIRST_EXPONENT, _STEP, _LARGEST_EXPONENT = -0.5, 0.5, 6.0
@@ -19,26 +19,30 @@ _FIRST_EXPONENT, _STEP, _LARGEST_EXPONENT = -0.5, 0.5, 6.0
 
 @dataclass(frozen=True)
 class LeastSquares:
-    """The normal equations ``Y Yᵀ`` (its lower triangle) and ``Y Tᵀ``, with ``Σ t²`` for each output."""
+    """The normal equations ``Y Yᵀ`` and ``Y Tᵀ``, with ``Σ t²`` for each output.
 
-    gram: Tensor
+    ``Y Yᵀ`` is ``gram`` with its rows and columns multiplied by ``scale``, which spares a copy of it.
+    """
+
+    gram: Triangle
+    scale: Tensor
     cross: Tensor
     energy: Tensor
     rows: int
 
+    @classmethod
+    def of(cls, nodes: Tensor, targets: Tensor) -> "LeastSquares":
+        gram, scale = Triangle.of(nodes.T @ nodes), nodes.new_ones(nodes.shape[1])
+        return cls(gram, scale, nodes.T @ targets, targets.square().sum(0), len(targets))
+
     def leading(self, nodes: int) -> "LeastSquares":
         """The same problem on the first ``nodes`` nodes."""
-        return LeastSquares(self.gram[:nodes, :nodes], self.cross[:nodes], self.energy, self.rows)
+        return LeastSquares(self.gram.leading(nodes), self.scale[:nodes], self.cross[:nodes], self.energy, self.rows)
 
     def factor(self, ridge: float) -> "RidgeFit | None":
         """Factor ``Y Yᵀ + η I``; ``None`` if ``ridge`` is too small to outweigh the rounding in ``gram``."""
-        shifted = self.gram.clone()
-        shifted.diagonal().add_(ridge)
-        if not cholesky_in_place(shifted):
-            return None
-        upper = shifted.T
-        whitened = torch.linalg.solve_triangular(upper.T, self.cross.to(upper.dtype), upper=False)
-        return RidgeFit(self, ridge, upper, whitened)
+        lower = self.gram.cholesky(self.scale, ridge)
+        return None if lower is None else RidgeFit(self, ridge, lower, lower.solve(self.cross))
 
     def fit(self, ridge: float) -> "RidgeFit":
         """Factor with ``ridge``, or with the least multiple of it that rounding allows."""
@@ -59,7 +63,7 @@ class LeastSquares:
         if not self.energy.any():
             return 10**_FIRST_EXPONENT
         # Below this, rounding would show in the scores, and with it the order of the rows.
-        rounding = torch.finfo(self.gram.dtype).eps
+        rounding = torch.finfo(self.scale.dtype).eps
         smallest = math.log10(max(10 * rounding * self.rows, 100 * rounding**0.5))
         best = max(_FIRST_EXPONENT, math.ceil(smallest))
         for step in (_STEP, -_STEP):
@@ -77,22 +81,22 @@ class RidgeFit:
 
     problem: LeastSquares
     ridge: float
-    upper: Tensor
+    lower: Triangle
     whitened: Tensor
 
     def output(self, nodes: int) -> Tensor:
         """Equation 7, from the sums: ``O = T Yᵀ (Y Yᵀ + η I)⁻¹``."""
-        return torch.linalg.solve_triangular(self.upper[:nodes, :nodes], self.whitened[:nodes], upper=True).T
+        return self.lower.leading(nodes).solve_transposed(self.whitened[:nodes]).T
 
     def cost(self, nodes: int) -> Tensor:
         """``‖T − O Y‖² + η ‖O‖²`` for each output. Each further node subtracts a square, so it never rises."""
         explained = self.whitened[:nodes].double().square().sum(0)
-        return (self.problem.energy - explained).maximum(self.problem.energy * torch.finfo(self.upper.dtype).eps)
+        return (self.problem.energy - explained).maximum(self.problem.energy * torch.finfo(self.whitened.dtype).eps)
 
     def held_out_cost(self, nodes: int) -> Tensor:
         """The squared error of predicting each row from the rows before it, as the evidence estimates it.
 
         Its logarithm is the negative log evidence, up to constants, at the most likely noise level.
         """
-        log_determinant = (self.upper.diagonal()[:nodes].double().square() / self.ridge).log().sum()
+        log_determinant = (self.lower.diagonal()[:nodes].double().square() / self.ridge).log().sum()
         return self.cost(nodes) * (log_determinant / max(self.problem.rows, 1)).exp()

@@ -20,7 +20,8 @@ from hf_incremental.ssfn.statistics import Statistics
 from hf_incremental.ssfn.targets import Batch, Targets, join_batches, labels_of, target_matrix
 
 # Each update reads and writes the whole scatter matrix, so rows wait until there are enough to be worth it.
-_CHUNK_ROWS = 2048
+# Many more would need fresh memory from the system each time.
+_CHUNK_ROWS = 512
 
 
 class RunningSum:
@@ -43,8 +44,9 @@ class RunningSum:
             features, targets = join_batches(self._waiting, labels)
             self._waiting = []
             with torch.autocast(features.device.type, enabled=False):
-                for inputs, rows in zip(features.split(2 * _CHUNK_ROWS), targets.split(2 * _CHUNK_ROWS), strict=True):
-                    self.statistics.add_rows(self.expansion(inputs.to(self.statistics.scatter.dtype)), labels, rows)
+                parts = max(1, len(features) // _CHUNK_ROWS)
+                for inputs, rows in zip(features.tensor_split(parts), targets.tensor_split(parts), strict=True):
+                    self.statistics.add_rows(self.expansion(inputs.to(self.statistics.scatter.like)), labels, rows)
         return self.statistics
 
 
@@ -62,7 +64,8 @@ class ExactLearner(Learner):
             return
         known, taught = list(self.labels), []
         if self._learned and not is_main():
-            self._learned.statistics = Statistics.empty(self._learned.expansion.ends[-1], self._learned.flush().scatter)
+            like = self._learned.flush().scatter.like
+            self._learned.statistics = Statistics.empty(self._learned.expansion.ends[-1], like)
 
         def add(features: Tensor, targets: Targets) -> None:
             self.add(features, targets)
@@ -71,7 +74,7 @@ class ExactLearner(Learner):
         yield add
         # The main process has the first batch, and another may have none.
         learned = self._learned
-        plan: Any = learned and (self.num_inputs, learned.expansion, learned.statistics.scatter.new_zeros(0))
+        plan: Any = learned and (self.num_inputs, learned.expansion, learned.statistics.scatter.like)
         self.num_inputs, expansion, like = from_main(plan)
         self._learned = learned or RunningSum(expansion, Statistics.empty(expansion.ends[-1], like.to(self.device)))
         found = [label for labels in all_shares(taught) for label in labels]
@@ -85,7 +88,7 @@ class ExactLearner(Learner):
         batch = self._checked(features, targets)
         learned = self._require_rows()
         if self._removed is None:
-            empty = Statistics.empty(learned.expansion.ends[-1], learned.statistics.scatter)
+            empty = Statistics.empty(learned.expansion.ends[-1], learned.statistics.scatter.like)
             self._removed = RunningSum(learned.expansion, empty)
         self._removed.add(batch)
 

@@ -100,7 +100,7 @@ class LwFLearner(Learner):
         """
         random = draw_random(width, inputs.shape[1], self.settings.seed, 1).to(inputs)
         nodes = unit_length((inputs @ random.T).relu())
-        problem = LeastSquares(nodes.T @ nodes, nodes.T @ targets, targets.square().sum(0), len(targets))
+        problem = LeastSquares.of(nodes, targets)
         best = problem.best_ridge()
         share, held_out = targets.mean(0), problem.fit(best).held_out_cost(width)
         ridge = self.settings.ridge or best * (1 if self.problem_type == REGRESSION else _RIDGE_SHARE)

@@ -43,9 +43,9 @@ def solve(
     # Regression outputs have units of their own, and the largest must not choose the ridge for all.
     unit = variance.sqrt().where(variance > 0, 1) if regression else torch.ones_like(variance)
     scale = _node_scales(statistics, ends)
-    narrow = scale.to(statistics.scatter.dtype)
     problem = LeastSquares(
-        gram=(statistics.scatter * narrow).mul_(narrow[:, None]),
+        gram=statistics.scatter,
+        scale=scale.to(statistics.scatter.like),
         cross=(statistics.cross - sums[:, None] * statistics.mean).T * scale[:, None] / unit,
         energy=variance / unit.square(),
         rows=statistics.rows - 1,
@@ -76,11 +76,10 @@ def explains_removal(remaining: Statistics, before: Statistics, ends: list[int])
 
     Subtracting rows that were never added tends to leave a direction of negative variance.
     """
-    scale = _node_scales(before, ends).to(remaining.scatter.dtype)
+    scale = _node_scales(before, ends).to(remaining.scatter.like)
     # Rows encoded again, in half precision or on another device, differ a little from those that were added.
     slack = 0.02 * len(ends) * max(before.rows - remaining.rows, 1) ** 0.5
-    gram = (remaining.scatter * scale).mul_(scale[:, None])
-    return LeastSquares(gram, gram[:, :0], gram[0, :0], remaining.rows).factor(slack) is not None
+    return remaining.scatter.cholesky(scale, slack) is not None
 
 
 def _node_scales(statistics: Statistics, ends: list[int]) -> Tensor:
@@ -90,7 +89,7 @@ def _node_scales(statistics: Statistics, ends: list[int]) -> Tensor:
     one that rarely fires should not be magnified.
     """
     variance = statistics.scatter.diagonal().double() / statistics.rows
-    precision = torch.finfo(statistics.scatter.dtype)
+    precision = torch.finfo(statistics.scatter.like.dtype)
     rounding = (100 * precision.eps * statistics.mean).square() + precision.tiny / precision.eps
     varying = variance > rounding
     layers = [variance[: ends[0]] * varying[: ends[0]].sum()]

@@ -9,9 +9,7 @@ from torch import Tensor
 
 from hf_incremental.errors import CheckpointError
 from hf_incremental.processes import sum_in_place
-
-# The scatter matrix is summed in strips of this height, up to the diagonal, which halves the work.
-_STRIP = 512
+from hf_incremental.ssfn.triangle import Triangle
 
 
 @dataclass
@@ -22,8 +20,8 @@ class Statistics:
         rows: How many rows were summed.
         labels: The name of each row of ``cross`` and ``moments``.
         total: ``Σ y``.
-        scatter: ``Σ (y − ȳ)(y − ȳ)ᵀ``; only its lower triangle is meaningful. Taken about the mean, it stays
-            accurate in the precision of the features. The other tensors are small, and in double precision.
+        scatter: ``Σ (y − ȳ)(y − ȳ)ᵀ``. Taken about the mean, it stays accurate in the precision of the features.
+            The other tensors are small, and in double precision.
         cross: ``Σ t yᵀ``.
         moments: ``Σ t`` and ``Σ t²`` for each label. For 0/1 targets both count the label's rows.
     """
@@ -31,7 +29,7 @@ class Statistics:
     rows: int
     labels: list[str]
     total: Tensor
-    scatter: Tensor
+    scatter: Triangle
     cross: Tensor
     moments: Tensor
 
@@ -39,7 +37,7 @@ class Statistics:
     def empty(cls, nodes: int, like: Tensor) -> "Statistics":
         """No rows yet, in the precision and on the device of ``like``."""
         total = like.new_zeros(nodes, dtype=torch.float64)
-        return cls(0, [], total, like.new_zeros(nodes, nodes), total.new_zeros(0, nodes), total.new_zeros(0, 2))
+        return cls(0, [], total, Triangle.zeros(nodes, like), total.new_zeros(0, nodes), total.new_zeros(0, 2))
 
     @property
     def mean(self) -> Tensor:
@@ -50,16 +48,14 @@ class Statistics:
         precise = nodes.double()
         total = precise.sum(0)
         centred = nodes - (total / len(nodes)).to(nodes.dtype)
-        for start in range(0, nodes.shape[1], _STRIP):
-            stop = start + _STRIP
-            self.scatter[start:stop, :stop].addmm_(centred[:, start:stop].T, centred[:, :stop])
+        self.scatter.add_products(centred)
         self._add_totals(len(nodes), total)
         moments = torch.stack([targets.sum(0), targets.square().sum(0)], dim=1)
         self._add_labels(labels, targets.T @ precise, moments)
 
     def plus(self, other: "Statistics", sign: int = 1) -> "Statistics":
         """The statistics of both sets of rows; with ``sign=-1``, of these rows without the other's."""
-        result = replace(self, scatter=self.scatter.add(other.scatter.to(self.scatter), alpha=sign))
+        result = replace(self, scatter=self.scatter.plus(other.scatter, sign), cross=self.cross.clone())
         result._add_totals(sign * other.rows, sign * other.total.to(self.total))
         result._add_labels(other.labels, sign * other.cross.to(self.total), sign * other.moments.to(self.total))
         return result
@@ -73,8 +69,8 @@ class Statistics:
         sum_in_place([rows, self.total, self.cross, self.moments])
         self.rows = int(rows)
         # Each process's scatter is moved to the common mean.
-        shift = (own.mean - self.mean).to(self.scatter.dtype)
-        sum_in_place([self.scatter.addr_(shift, shift, alpha=own.rows)])
+        self.scatter.add_products((own.mean - self.mean).to(self.scatter.like)[None], own.rows)
+        sum_in_place(self.scatter.panels)
 
     def without_empty_labels(self) -> "Statistics":
         """Drop the labels that no row has any longer."""
@@ -84,8 +80,8 @@ class Statistics:
 
     def tensors(self) -> dict[str, Tensor]:
         """The tensors to store, with the scatter matrix as a packed triangle."""
-        triangle = torch.cat([row[: index + 1] for index, row in enumerate(self.scatter)])
-        tensors = {"total": self.total, "scatter": triangle, "cross": self.cross, "moments": self.moments}
+        scatter, cross = self.scatter.packed(), self.cross.clone()
+        tensors = {"total": self.total, "scatter": scatter, "cross": cross, "moments": self.moments}
         return {name: tensor.cpu() for name, tensor in tensors.items()}
 
     @classmethod
@@ -104,17 +100,14 @@ class Statistics:
             raise CheckpointError(
                 f"Expected SSFN statistics of shapes {expected}, but got {found}. Restore the checkpoint from a copy."
             )
-        scatter = tensors["scatter"].new_zeros(nodes, nodes)
-        for row, values in zip(scatter, tensors["scatter"].split(list(range(1, nodes + 1))), strict=True):
-            row[: len(values)] = values
-        total, cross, moments = (tensors[name].to(device) for name in ("total", "cross", "moments"))
-        return cls(rows, list(labels), total, scatter.to(device), cross, moments)
+        total, cross, moments = (tensors[name].to(device, copy=True) for name in ("total", "cross", "moments"))
+        return cls(rows, list(labels), total, Triangle.unpacked(tensors["scatter"].to(device), nodes), cross, moments)
 
     def _add_totals(self, rows: int, total: Tensor) -> None:
         """Chan's correction, for two scatter matrices about different means. It holds for negative ``rows`` too."""
         if self.rows and rows and self.rows + rows:
-            shift = (self.mean - total / rows).to(self.scatter.dtype)
-            self.scatter.addr_(shift, shift, alpha=self.rows * rows / (self.rows + rows))
+            shift = (self.mean - total / rows).to(self.scatter.like)
+            self.scatter.add_products(shift[None], self.rows * rows / (self.rows + rows))
         self.rows += rows
         self.total = self.total + total
 
@@ -123,5 +116,7 @@ class Statistics:
         self.labels = list(dict.fromkeys([*self.labels, *labels]))
         position = {label: index for index, label in enumerate(self.labels)}
         index = torch.tensor([position[label] for label in labels], dtype=torch.long, device=cross.device)
-        self.cross = torch.nn.functional.pad(self.cross, new_rows).index_add(0, index, cross)
+        # In place, since with thousands of labels a copy for each batch would take longer than the rest.
+        self.cross = torch.nn.functional.pad(self.cross, new_rows) if any(new_rows) else self.cross
+        self.cross.index_add_(0, index, cross)
         self.moments = torch.nn.functional.pad(self.moments, new_rows).index_add(0, index, moments)

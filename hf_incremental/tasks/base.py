@@ -70,6 +70,10 @@ class RowTask(TaskType):
     def answers(self, logits: Tensor, names: Sequence[str], threshold: float | None = None) -> tuple[list[Any], Any]:
         """Each row's prediction, in the form of a target, and the scores of the predictions, if they have any."""
 
+    def leads(self, logits: Tensor, threshold: float | None) -> Tensor:
+        """How far each row's logits are from giving another answer. Any change alters a number."""
+        return logits.new_zeros(len(logits))
+
     def outcomes(self, logits: Tensor, batch: Batch, names: Sequence[str]) -> list[Any]:
         return self.answers(logits.float().cpu(), names)[0]
 

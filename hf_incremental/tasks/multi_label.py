@@ -59,6 +59,9 @@ class MultiLabel(RowTask):
             [row[:count].tolist() for row, count in zip(scores, counts, strict=True)],
         )
 
+    def leads(self, logits: Tensor, threshold: float | None) -> Tensor:
+        return (logits - torch.tensor(0.5 if threshold is None else threshold).logit()).abs().amin(1)
+
     def measure(
         self, outcomes: Sequence[Any], targets: Sequence[Any], old: Sequence[str] | None = None
     ) -> dict[str, Any]:

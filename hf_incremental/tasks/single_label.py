@@ -34,6 +34,13 @@ class SingleLabel(RowTask):
         scores, ids = (values.tolist() for values in logits.softmax(1).max(1))
         return [names[id] if score >= (threshold or 0) else None for id, score in zip(ids, scores, strict=True)], scores
 
+    def leads(self, logits: Tensor, threshold: float | None) -> Tensor:
+        if logits.shape[1] == 1:
+            return logits.new_ones(len(logits))
+        best, others = logits.max(1).values, logits.scatter(1, logits.argmax(1, keepdim=True), -torch.inf)
+        to_threshold = best - others.logsumexp(1) - torch.tensor(threshold or 0.0).logit()
+        return (best - others.amax(1)).minimum(to_threshold.abs())
+
     def measure(
         self, outcomes: Sequence[Any], targets: Sequence[Any], old: Sequence[str] | None = None
     ) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """A task of a single-label classifier, whose head is refitted from statistics of all its labels."""
 
+import math
 from collections.abc import Callable
 
 import torch
@@ -14,10 +15,12 @@ from hf_incremental.heads.linear import (
     set_head,
     silenced,
 )
-from hf_incremental.heads.realign import realigned_head
+from hf_incremental.heads.realign import STEPS, realigned_head
 from hf_incremental.heads.statistics import CHUNK_ROWS, LabelStatistics
 from hf_incremental.protect.distillation import FeatureDistillation, LogitDistillation
+from hf_incremental.replay.buffer import beside
 from hf_incremental.replay.candidates import Reading, errors_of
+from hf_incremental.replay.schedule import replay_draws
 from hf_incremental.tasks import Labelled
 from hf_incremental.trainer.head_task import FeatureTask
 from hf_incremental.trainer.stateless import Recall
@@ -25,6 +28,8 @@ from hf_incremental.trainer.tuning import calibrate_batch_norms
 
 # A head that already fits the rows would leave the encoder no gradient to learn from.
 TRAINING_TEMPERATURE = 2.0
+# That head is replaced after training, and need not be fitted as well.
+TRAINING_HEAD_STEPS = 50
 
 
 class ClassificationTask(FeatureTask):
@@ -32,6 +37,19 @@ class ClassificationTask(FeatureTask):
         super()._check(given, learned)
         if len(given.names) < 2:
             raise DataError(f"All rows have the label {given.names[0]!r}, and a first task needs at least two labels.")
+
+    def _divide(self, given: Labelled) -> None:
+        super()._divide(given)
+        args, stored = self.setting.args, len(self.buffer.replayed)
+        if self.buffer.selection.appends or not stored:
+            return
+        draws = replay_draws(len(self.new), stored)
+        epochs = args.num_train_epochs
+        if args.max_steps > 0:
+            epochs = args.max_steps * self.setting.step_rows / (len(self.new) + draws)
+        # Rows that no step would draw need not be read either.
+        self.buffer.rest_all_but(draws * max(2, math.ceil(epochs)), given.labels(), args.seed + self.number)
+        self.rows = self.new.then(beside(given, self.buffer.replayed))
 
     def _ready(self) -> None:
         config = self.setting.config
@@ -52,7 +70,7 @@ class ClassificationTask(FeatureTask):
         share = self._feature_weight(float(provisional.counts.sum())) if config.distill == "features" else 1
         self._distill_weight = config.distill_weight * share
         if config.realign_head:
-            self._realign(provisional, TRAINING_TEMPERATURE)
+            self._realign(provisional, TRAINING_TEMPERATURE, TRAINING_HEAD_STEPS)
         # Rows of one label hold no counter-example. All that they could teach the encoder is to always answer it.
         # Beside a veto, replay rows do not count: what they add is less than what training costs the recalled labels.
         contrasted = self._ids[: len(self.new)] if self._recall.has_veto else self._ids
@@ -74,8 +92,9 @@ class ClassificationTask(FeatureTask):
             return LogitDistillation(self._before, find_head(self.model), self.old)
         return None
 
-    def _realign(self, statistics: LabelStatistics, temperature: float = 1.0) -> None:
-        weight, bias = realigned_head(statistics, self.setting.args.seed, find_head(self.model).bias is not None)
+    def _realign(self, statistics: LabelStatistics, temperature: float = 1.0, steps: int = STEPS) -> None:
+        has_bias = find_head(self.model).bias is not None
+        weight, bias = realigned_head(statistics, self.setting.args.seed, has_bias, steps)
         set_head(self.model, self.given.names, weight / temperature, bias / temperature)
 
     def _consolidate(self) -> tuple[dict[str, Tensor], Reading | None]:

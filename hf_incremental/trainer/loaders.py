@@ -104,7 +104,10 @@ class Loading:
         task, args = self._task, self.args
         step_rows = self._train_batch_size * args.gradient_accumulation_steps * args.world_size
         seed = (args.seed if args.data_seed is None else args.data_seed) + task.number - 1
-        return MixedEpochs(lengths, new, task.draws, args.train_sampling_strategy, step_rows, seed)
+        strategy = args.train_sampling_strategy
+        if strategy == "random" and task.setting.config.sort_batches:
+            strategy = "group_by_length"
+        return MixedEpochs(lengths, new, task.draws, strategy, step_rows, seed)
 
     def _dealt(self, like: DataLoader[Any], order: Any, batch_size: int) -> DataLoader[Any]:
         batches = DealtBatches(order, batch_size, self.args)

@@ -43,7 +43,7 @@ class Loop:
         self._part: _Part | None = None
         args, shutoff = trainer.args, task.protection.shutoff
         # Activation checkpointing must run a layer again just as it ran before.
-        recomputes = args.gradient_checkpointing or task.model.is_gradient_checkpointing
+        recomputes = args.activation_checkpointing or task.model.is_activation_checkpointing
         self._shortcuts: Any = nullcontext
         if not (recomputes or args.torch_compile or trainer.accelerator.is_fsdp2):
             # β is a mean over all tokens.

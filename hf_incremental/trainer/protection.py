@@ -14,7 +14,7 @@ class Protection:
     """A setting that the user gave stays as it is. The others follow `adapt`."""
 
     def __init__(self, config: IncrementalConfig, language: bool) -> None:
-        self._config, self._method = config, config.protection(language)
+        self._config, self.method = config, config.protection(language)
         self.shutoff: FisherShutoffCallback | None = None
         self.ewc: ElasticPenalty | None = None
         self.adaptation = Adaptation(LANGUAGE_START if language else 1.0, DEFAULT_SHARE)
@@ -26,7 +26,7 @@ class Protection:
             "shutoff": config.shutoff_share is None or (config.alpha is None and not config.hard_shutoff),
             "ewc": config.ewc_lambda is None,
         }
-        return free.get(self._method or "", False) or config.max_forgetting is not None
+        return free.get(self.method or "", False) or config.max_forgetting is not None
 
     @property
     def emphasis(self) -> float:
@@ -35,17 +35,17 @@ class Protection:
 
     def hold(self, model: Any, importance: Importance) -> None:
         config = self._config
-        if self._method and not importance:
+        if self.method and not importance:
             if config.protect == "auto":
                 return
             raise IncrementalError(
                 f"protect={config.protect!r} has no weights to hold: none of the trainable ones has any importance. "
                 "Run `prepare` on old rows first, or use protect='auto'."
             )
-        if self._method == "shutoff":
+        if self.method == "shutoff":
             share = DEFAULT_SHARE if config.shutoff_share is None else config.shutoff_share
             self.shutoff = FisherShutoffCallback(model, importance, share, config.shutoff_mode, self.alpha)
-        elif self._method == "ewc":
+        elif self.method == "ewc":
             self.ewc = ElasticPenalty(model, importance, config.ewc_lambda)
             self._first_lambda = self.ewc.strength
         self.adapt(self.adaptation)

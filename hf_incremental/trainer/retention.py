@@ -1,6 +1,7 @@
 """How well old and new tasks do, before and after a task, on rows that were not trained on."""
 
 import logging
+from collections import Counter
 from collections.abc import Sequence
 from functools import reduce
 from typing import Any
@@ -11,6 +12,8 @@ from hf_incremental.errors import IncrementalError
 from hf_incremental.metrics.transfer import SET_ASIDE
 from hf_incremental.replay.buffer import ReplayBuffer, beside
 from hf_incremental.rows import Source
+from hf_incremental.rows.sources import Record
+from hf_incremental.rows.streams import content_of
 from hf_incremental.tasks import Labelled
 from hf_incremental.trainer.history import UNMEASURED
 from hf_incremental.trainer.probe import Probe
@@ -18,6 +21,21 @@ from hf_incremental.trainer.setting import Setting
 
 logger = logging.getLogger(__name__)
 EVALUATION = "evaluation rows"
+# About so many of the rows set aside are scored, unless a limit on forgetting is stated.
+MEASURED_ROWS = 512
+
+
+def _some_of(held: list[Record]) -> list[Record]:
+    """Tasks take turns, so that each has rows, and a task's rows are among those that it had before."""
+    if len(held) <= MEASURED_ROWS:
+        return held
+    turns, ranks = Counter[int](), {}
+    # By content, since the rows stand in the order of the user's file, and that is often the labels'.
+    for position in sorted(range(len(held)), key=lambda at: content_of(held[at])):
+        turns[held[position]["task"]] += 1
+        ranks[position] = turns[held[position]["task"]]
+    last = sorted(ranks.values())[:MEASURED_ROWS][-1]
+    return [record for position, record in enumerate(held) if ranks[position] <= last]
 
 
 class Retention:
@@ -49,8 +67,8 @@ class Retention:
             and buffer.held
             and not (self.probe and (self.probe.has_older_than(self.number) or not self._has_old))
         ):
-            tasks = [record["task"] for record in buffer.held]
-            self.probe = Probe.by_task(SET_ASIDE, beside(training, buffer.held), tasks)
+            held = buffer.held if setting.config.max_forgetting is not None else _some_of(buffer.held)
+            self.probe = Probe.by_task(SET_ASIDE, beside(training, held), [record["task"] for record in held])
         for probe in self._probes() if self._has_old and not setting.preparing else ():
             probe.before = self._outcomes(probe)
         if setting.config.max_forgetting is not None and self._has_old and not self.sees_old_rows:

@@ -63,7 +63,7 @@ def test_chosen_ridge_maximises_the_gaussian_likelihood_of_the_rows(blobs):
         return torch.distributions.MultivariateNormal(torch.zeros(60).double(), noise * shape).log_prob(targets[:, 0])
 
     best = max(torch.logspace(-2, 4, 200).tolist(), key=likelihood)
-    chosen = LeastSquares(nodes.T @ nodes, nodes.T @ targets, targets.square().sum(0), 60).best_ridge()
+    chosen = LeastSquares.of(nodes, targets).best_ridge()
     assert chosen == pytest.approx(best, rel=0.15)
 
 

@@ -1,0 +1,106 @@
+"""The lower triangle of a large matrix: its sums, its Cholesky factor, and solving with that."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from hf_incremental.quick.products import linear
+
+_WIDTH = 384
+
+
+@dataclass(frozen=True)
+class Triangle:
+    """Kept as panels of columns, each from its diagonal down. That halves the memory and the work, and a run of a
+    panel's rows is contiguous, as quick products need it. What lies above the diagonal means nothing."""
+
+    panels: list[Tensor]
+
+    @classmethod
+    def zeros(cls, size: int, like: Tensor) -> "Triangle":
+        return cls([like.new_zeros(size - start, stop - start) for start, stop in _spans(size)])
+
+    @classmethod
+    def of(cls, matrix: Tensor) -> "Triangle":
+        return cls([matrix[start:, start:stop].contiguous() for start, stop in _spans(len(matrix))])
+
+    @classmethod
+    def unpacked(cls, packed: Tensor, size: int) -> "Triangle":
+        """The inverse of `packed`."""
+        firsts = torch.arange(size, device=packed.device).cumsum(0)
+        return cls([packed.unfold(0, stop - start, 1)[firsts[start:] + start] for start, stop in _spans(size)])
+
+    def packed(self) -> Tensor:
+        """Row after row, each up to the diagonal."""
+        packed = self.like.new_empty(len(self) * (len(self) + 1) // 2)
+        for start, stop in _spans(len(self)):
+            strip = torch.cat([panel[start - at : stop - at] for at, _, panel in self._placed() if at <= start], 1)
+            rows = [row[:length] for length, row in enumerate(strip, start + 1)]
+            torch.cat(rows, out=packed[start * (start + 1) // 2 : stop * (stop + 1) // 2])
+        return packed
+
+    def __len__(self) -> int:
+        return len(self.panels[0])
+
+    @property
+    def like(self) -> Tensor:
+        """No values, in this precision and on this device."""
+        return self.panels[0].new_zeros(0)
+
+    def diagonal(self) -> Tensor:
+        return torch.cat([panel.diagonal() for panel in self.panels])
+
+    def leading(self, size: int) -> "Triangle":
+        """The first rows and columns, in the same memory."""
+        pairs = zip(_spans(size), self.panels, strict=False)
+        return Triangle([panel[: size - start, : stop - start] for (start, stop), panel in pairs])
+
+    def plus(self, other: "Triangle", sign: int) -> "Triangle":
+        pairs = zip(self.panels, other.panels, strict=True)
+        return Triangle([ours.add(theirs.to(ours), alpha=sign) for ours, theirs in pairs])
+
+    def add_products(self, rows: Tensor, weight: float = 1.0) -> None:
+        """Add `weight · rowsᵀ rows`. Not through oneDNN, whose rounding would show the order of the rows."""
+        for start, stop, panel in self._placed():
+            panel.addmm_(rows[:, start:].T, rows[:, start:stop], alpha=weight)
+
+    def cholesky(self, scale: Tensor, ridge: float) -> "Triangle | None":
+        """The factor of `D A D + ridge · I`, where D has `scale` on its diagonal, or None if there is none."""
+        factor = Triangle([])
+        for start, stop, own in self._placed():
+            panel, width = (own * scale[start:, None]).mul_(scale[start:stop]), stop - start
+            panel.diagonal().add_(ridge)
+            for at, done in zip(range(0, start, _WIDTH), factor.panels, strict=True):
+                panel -= linear(done[start - at :], done[start - at : stop - at])
+            corner, failed = torch.linalg.cholesky_ex(panel[:width])
+            if failed:
+                return None
+            panel[:width] = corner
+            panel[width:] = torch.linalg.solve_triangular(corner.T, panel[width:], upper=True, left=False)
+            factor.panels.append(panel)
+        return factor
+
+    def solve(self, values: Tensor) -> Tensor:
+        """`L⁻¹ values`."""
+        found = values.to(self.like.dtype, copy=True, memory_format=torch.contiguous_format)
+        for start, stop, panel in self._placed():
+            found[start:stop] = torch.linalg.solve_triangular(panel[: stop - start], found[start:stop], upper=False)
+            found[stop:] -= linear(panel[stop - start :], found[start:stop].T)
+        return found
+
+    def solve_transposed(self, values: Tensor) -> Tensor:
+        """`L⁻ᵀ values`."""
+        found = values.clone()
+        for start, stop, panel in reversed(list(self._placed())):
+            rest = found[start:stop] - linear(panel[stop - start :].T, found[stop:].T)
+            found[start:stop] = torch.linalg.solve_triangular(panel[: stop - start].T, rest, upper=True)
+        return found
+
+    def _placed(self) -> Iterator[tuple[int, int, Tensor]]:
+        return ((*span, panel) for span, panel in zip(_spans(len(self)), self.panels, strict=True))
+
+
+def _spans(size: int) -> list[tuple[int, int]]:
+    return [(start, min(start + _WIDTH, size)) for start in range(0, size, _WIDTH)]
