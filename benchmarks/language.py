@@ -13,9 +13,8 @@ from datasets import Dataset
 from transformers import AutoModelForCausalLM, AutoTokenizer, PrinterCallback, Trainer, TrainingArguments
 
 from hf_incremental import IncrementalConfig, IncrementalTrainer
-from hf_incremental.cli.models import bfloat16_is_native
+from hf_incremental.quick.products import bfloat16_is_native
 from hf_incremental.cli.training_flags import DEFAULTS, LANGUAGE_BATCH_ROWS
-from hf_incremental.trainer.tuning import quickest_attention
 
 MODEL = "distilbert/distilgpt2"
 BLOCK = 128
@@ -81,8 +80,7 @@ def main() -> None:
             )
             trainer.remove_callback(PrinterCallback)
             began = time.process_time()
-            with quickest_attention(model, args.bf16, BLOCK):
-                trainer.train()
+            trainer.train()
             seconds, change = time.process_time() - began, losses(model, held_out) - start
             for split, (new_change, old_change) in zip(arguments.splits, change.reshape(-1, 2), strict=True):
                 print(

@@ -111,7 +111,7 @@ class IncrementalConfig:
     distill_weight: float = _option(3.0, "The weight of distillation. Lower it to let the encoder change more.")
     realign_head: bool = _option(True, "Refit the head to all labels from stored statistics after each task.")
     sort_batches: bool = _option(
-        True, "Batch a classifier's or tagger's rows by length, also where `train_sampling_strategy` is 'random'."
+        True, "Batch single-label rows by length, also where `train_sampling_strategy` is 'random'."
     )
     ssfn_update: str | None = field(
         default=None,
@@ -157,6 +157,7 @@ class IncrementalConfig:
         idle = own | {"replay_rows" if kind.has_labels else "replay_per_label"}
         idle |= set() if protection == "shutoff" else {"shutoff_mode", "shutoff_share", "alpha"}
         idle |= set() if protection == "ewc" else {"ewc_lambda"}
+        idle |= set() if kind.flag == "classification" else {"sort_batches"}
         idle |= set() if language else {"generated_rows"}
         return [name for name in changed if name in idle]
 

@@ -105,7 +105,8 @@ class Loading:
         step_rows = self._train_batch_size * args.gradient_accumulation_steps * args.world_size
         seed = (args.seed if args.data_seed is None else args.data_seed) + task.number - 1
         strategy = args.train_sampling_strategy
-        if strategy == "random" and task.setting.config.sort_batches:
+        # A regression or a tagger can learn worse from batches of one length.
+        if strategy == "random" and task.kind.flag == "classification" and task.setting.config.sort_batches:
             strategy = "group_by_length"
         return MixedEpochs(lengths, new, task.draws, strategy, step_rows, seed)
 
