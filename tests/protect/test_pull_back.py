@@ -17,13 +17,19 @@ from tests.trainer.test_task_types import as_stock
 
 @pytest.fixture(params=[torch.float32, torch.bfloat16, torch.float16, torch.float64])
 def held(request, monkeypatch):
-    """Tensors that share windows, span several, and lie in memory in another order."""
+    """Tensors that share windows, span several, lie in memory in another order, and have few held rows."""
+    monkeypatch.setattr(pull_back, "_TABLE_ROWS", 100)
     monkeypatch.setattr(pull_back, "_CPU_WINDOW", 1024)
-    shapes = [(), (3,), (70, 41), (256,), (4, 6, 5, 5)]
+    shapes = [(), (3,), (70, 41), (256,), (300, 20), (4, 6, 5, 5)]
     weights, anchors = ([torch.randn(shape).to(request.param) for shape in shapes] for _ in range(2))
     weights[-1] = weights[-1].to(memory_format=torch.channels_last)
     masks = [torch.rand(shape) < 0.5 for shape in shapes]
-    return HeldWeights(weights, anchors, masks), weights, anchors, masks
+    masks[-2] &= torch.rand(300, 1) < 0.2
+    found = HeldWeights(weights, anchors, masks)
+    assert list(found._tables) == [4]
+    # Training goes on after the weights are taken hold of.
+    weights[-2] += 1
+    return found, weights, anchors, masks
 
 
 def test_four_pulls_follow_equation_8(held):

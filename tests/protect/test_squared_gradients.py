@@ -374,3 +374,12 @@ def test_a_batch_is_freed_before_the_next_without_the_collector():
     finally:
         gc.enable()
     assert len(seen) > 3
+
+
+@pytest.mark.parametrize("lengths", [(2, 7), (7, 12), (33, 36)])
+def test_wide_layers_with_few_and_many_positions(lengths, monkeypatch):
+    monkeypatch.setitem(row_gradients._CHUNK_VALUES, "cpu", 2**16)
+    model = build("bert", CLASSIFIER, hidden_size=256, num_hidden_layers=2, max_position_embeddings=40)
+    ids = [torch.randint(4, 10, (int(length),)) for length in torch.randint(*lengths, (ROWS,))]
+    rows = ListedRows([{"input_ids": one, "attention_mask": one * 0 + 1} for one in ids])
+    assert is_batched(check(model, rows, losses_for(model, CLASSIFIER), tolerance=1e-3))

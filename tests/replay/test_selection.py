@@ -1,7 +1,9 @@
 import pytest
 import torch
+from sklearn.cluster import KMeans
 
 from hf_incremental import BorderControl, FractionalDataRetention
+from hf_incremental.replay.clusters import k_means
 from hf_incremental.replay.default_mix import CoreAndBorder
 from hf_incremental.replay.selection import Candidates, RandomRows
 
@@ -66,3 +68,32 @@ def test_the_default_takes_border_rows_but_not_likely_wrong_labels():
     kept = CoreAndBorder(10).select(candidates(torch.randn(200, 2), errors=errors)).tolist()
     assert {7, 8} <= set(kept)
     assert 9 not in kept[8:]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_k_means_is_as_good_as_scikit_learns(seed):
+    torch.manual_seed(seed)
+    features, weights = torch.randn(400, 6) + 3 * torch.randn(12, 6).repeat(34, 1)[:400], 5 * torch.rand(400)
+    clusters, distances = k_means(features, weights, 8, torch.Generator().manual_seed(seed))
+    for cluster in range(8):
+        rows, own = features[clusters == cluster].double(), weights[clusters == cluster, None]
+        expected = (rows - (own * rows).sum(0) / own.sum()).square().sum(1)
+        torch.testing.assert_close(distances[clusters == cluster].double(), expected, atol=1e-4, rtol=1e-4)
+    best = KMeans(8, n_init=10, random_state=0).fit(features, sample_weight=weights).inertia_
+    assert distances @ weights < 1.2 * best
+
+
+@pytest.mark.parametrize("distinct", [1, 5, 2000])
+def test_fdr_of_many_places_fills_them_all(distinct):
+    features = torch.randn(distinct, 4).repeat(2000 // distinct, 1)
+    for count in (33, 200, 1999):
+        kept = FractionalDataRetention(count).select(candidates(features))
+        assert len(kept.unique()) == len(kept) == count
+
+
+def test_fdr_of_many_places_covers_the_rows_as_k_means_does():
+    features = torch.cat([torch.randn(1500, 3), 10 + 0.3 * torch.randn(500, 3)])
+    centres = torch.from_numpy(KMeans(200, n_init=1, random_state=0).fit(features).cluster_centers_).float()
+    ours, theirs = FractionalDataRetention(200).select(candidates(features)), torch.cdist(centres, features).argmin(1)
+    gaps = [torch.cdist(features, features[kept]).amin(1).mean() for kept in (ours, theirs, torch.randperm(2000)[:200])]
+    assert gaps[0] < min(1.1 * gaps[1], gaps[2])
