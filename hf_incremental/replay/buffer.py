@@ -94,7 +94,7 @@ class ReplayBuffer:
         """Keep `count` rows of one label each in play, evenly over the labels, so that a task's cost does not follow
         the history. All rows stay in play that must compete for places: those of `labels`, and those over budget."""
         sizes, turns = Counter(record["label"] for record in self.replayed + self.held), Counter[str]()
-        queue = []
+        queue: list[tuple[int, int, int]] = []
         for position in shuffled(len(self.replayed), seed):
             label = self.replayed[position]["label"]
             if label not in labels and sizes[label] <= self.selection.per_label:

@@ -47,7 +47,8 @@ def k_means(features: Tensor, weights: Tensor, count: int, generator: torch.Gene
 
 def _first_centres(features: Tensor, weights: Tensor, count: int, generator: torch.Generator) -> Tensor:
     """Greedy k-means++: of a few rows drawn by their squared distance, the one that leaves the least."""
-    norms, chosen, trials = features.square().sum(1), [], 2 + int(math.log(count))
+    norms, trials = features.square().sum(1), 2 + int(math.log(count))
+    chosen: list[Tensor] = []
     closest = torch.full_like(norms, torch.inf)
     for _ in range(count):
         chances = (weights * closest if chosen else weights).cumsum(0)

@@ -28,6 +28,7 @@ class Evaluating:
     args: Any
     model: Any
     prediction_step: Any
+    compute_loss: Any
 
     def _shortcuts(self, constant: bool, outputs_only: bool = True) -> Shortcuts:
         own_loss = type(self).compute_loss is not Trainer.compute_loss
@@ -52,7 +53,7 @@ class Evaluating:
         config = self.model.config
         watched = self.args.include_for_metrics or self.args.batch_eval_metrics or not self.args.eval_do_concat_batches
         per_token = config.output_hidden_states or config.output_attentions or config.is_encoder_decoder
-        return isinstance(task_type(self.model), RowTask) and rows.lengths.any() and not (watched or per_token)
+        return isinstance(task_type(self.model), RowTask) and bool(rows.lengths.any()) and not (watched or per_token)
 
 
 def _within(shortcuts: Shortcuts, step: Any, *args: Any, **kwargs: Any) -> Any:
