@@ -43,12 +43,12 @@ def ssfn(bench: Bench, inputs: Inputs) -> Iterator[str]:
     }
     for work, update in titles.items():
         start, is_main = ssfn_start(bench, update), update is inputs.short
-        adaptive = _adaptive(bench, update) if is_main else None
+        adaptive = _adaptive(bench, update) if is_main else {}
         for precision, bf16 in list(PRECISIONS.items())[: 1 + is_main]:
             ours = bench.job("ours.task", model=start, rows=update.new, test=update.test, settings={"bf16": bf16})
             rows = {"encoder": update.encoder, "rows": update.everything, "test": update.test}
             peers = {"Encode and refit": bench.job("peers.refit", as_peer=True, bf16=bf16, **rows)}
-            peers |= {"adaptive-classifier": adaptive} if adaptive else {}
+            peers |= adaptive
             yield from (faster(work, f"Python, {precision}", ours, *peer) for peer in peers.items())
             if bf16:
                 command = bench.learn(start, update.new, test=update.test)
@@ -62,11 +62,14 @@ def ssfn(bench: Bench, inputs: Inputs) -> Iterator[str]:
     yield cost(work, "Python, bfloat16", ours, "Its encoder pass", encoding)
 
 
-def _adaptive(bench: Bench, update: Update) -> Figures:
+def _adaptive(bench: Bench, update: Update) -> dict[str, Figures]:
     if not (start := bench.folder / "adaptive").exists():
         bench.job("peers.adaptive_first", as_peer=True, encoder=update.encoder, rows=update.old, output=start)
-    files = {"rows": update.new, "test": update.test, "output": bench.folder / "adaptive-next"}
-    return bench.job("peers.adaptive", as_peer=True, model=start, **files)
+    files = {"model": start, "rows": update.new, "test": update.test, "output": bench.folder / "adaptive-next"}
+    return {
+        f"adaptive-classifier, {name}": bench.job("peers.adaptive", as_peer=True, quantized=quantized, **files)
+        for name, quantized in (("float32", False), ("int8", True))
+    }
 
 
 def classifier(bench: Bench, inputs: Inputs) -> Path:
@@ -93,12 +96,13 @@ def predict(bench: Bench, inputs: Inputs) -> Iterator[str]:
             job = {"model": model, "rows": rows, "bf16": bf16}
             theirs = bench.job("stock.pipeline", **job, **bench.job("stock.best_batch_size", **job))
             peer = f"`pipeline()`, {precision}"
-            yield faster(work, f"Python, {precision}", bench.job("ours.predict", **job), peer, theirs)
-            if bf16:
-                command = bench.command("predict", "--model", model, "--data", rows)
-                answers = pd.read_csv(io.StringIO(command["printed"]))["prediction"]
-                command["accuracy"] = accuracy(answers, read(rows)[1])
-            yield faster(work, "Command", command, peer, whole(theirs))
+            yield faster(work, f"Python, {precision}", ours := bench.job("ours.predict", **job), peer, theirs)
+            command = bench.command("predict", "--model", model, "--data", rows, *([] if bf16 else ["--float32"]))
+            command["accuracy"] = accuracy(pd.read_csv(io.StringIO(command["printed"]))["prediction"], read(rows)[1])
+            yield faster(work, "Command" if bf16 else "Command, `--float32`", command, peer, whole(theirs))
+            if bf16 and precisions > 1:
+                theirs = bench.job("stock.pipeline", **job, size=32, by_length=True)
+                yield faster(work, f"Python, {precision}", ours, f"{peer}, on rows sorted by hand", theirs)
 
 
 def fisher(bench: Bench, inputs: Inputs) -> Iterator[str]:
@@ -145,14 +149,20 @@ def tasks(bench: Bench, inputs: Inputs) -> Iterator[str]:
     job = {"model": tuned_start(bench, update), "rows": update.new, "test": update.test}
     for title, settings in SETTINGS.items():
         ours = bench.job("ours.task", settings=settings | ({"num_train_epochs": 2} if settings else {}), **job)
-        around, loop = ours | {"seconds": ours["seconds"] - ours["loop"]}, {"seconds": ours["loop"]}
-        yield cost("Before and after a default task", f"Python, {title}", around, "Its training", loop)
+        yield _around(f"Python, {title}", ours)
+    flags = ["--model", job["model"], "--train", update.new, "--output", bench.output, "--overwrite"]
+    yield _around("Command", bench.job("command.learn", flags=flags))
     work, config = "A task with shut-off and no replay", {"protect": "shutoff", "replay": "none"}
     for title, settings in SETTINGS.items():
         stock = bench.job("stock.task", settings=settings, **job)
         yield cost(work, f"Python, {title}", bench.job("ours.task", settings=settings, **job, **config), "Stock", stock)
-    flags = ("--protect", "shutoff", "--replay", "none", "--num-train-epochs", 3)
+    flags = ["--protect", "shutoff", "--replay", "none", "--num-train-epochs", 3]
     yield cost(work, "Command", bench.learn(job["model"], update.new, *flags, test=update.test), "Stock", whole(stock))
+
+
+def _around(through: str, task: Figures) -> str:
+    around, loop = task | {"seconds": task["seconds"] - task["loop"]}, {"seconds": task["loop"]}
+    return cost("Before and after a default task", through, around, "Its training", loop)
 
 
 def selection(bench: Bench, inputs: Inputs) -> Iterator[str]:

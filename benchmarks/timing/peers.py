@@ -51,11 +51,12 @@ def adaptive_first(encoder: str, rows: str, output: str) -> Figures:
     return {}
 
 
-def adaptive(model: str, rows: str, test: str, output: str) -> Figures:
-    """As it loads by default: on a CPU, through ONNX. "saved" includes saving, as the command's time does."""
+def adaptive(model: str, rows: str, test: str, output: str, quantized: bool) -> Figures:
+    """On a CPU it runs through ONNX, and by default loads its encoder `quantized`. "ended" is after saving."""
     from adaptive_classifier import AdaptiveClassifier
 
-    classifier, (texts, labels), (unseen, expected) = AdaptiveClassifier.load(model), read(rows), read(test)
+    classifier = AdaptiveClassifier.load(model, prefer_quantized=quantized)
+    (texts, labels), (unseen, expected) = read(rows), read(test)
     with timed() as figures:
         classifier.add_examples(texts, labels)
     with timed() as saving:

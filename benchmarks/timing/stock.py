@@ -46,9 +46,9 @@ def task(model: str, rows: str, test: str, settings: dict[str, Any]) -> Figures:
     classifier = transformers.AutoModelForSequenceClassification.from_pretrained(model)
     tokenizer = transformers.AutoTokenizer.from_pretrained(model)
     add_labels(classifier, read(rows)[1])
+    trainer = Trainer(classifier, arguments(**settings), processing_class=tokenizer)
     with timed() as figures:
-        training = tokenized(rows, classifier, tokenizer)
-        trainer = Trainer(classifier, arguments(**settings), train_dataset=training, processing_class=tokenizer)
+        trainer.train_dataset = tokenized(rows, classifier, tokenizer)
         trainer.train()
     unseen = tokenized(test, classifier, tokenizer)
     # In order of length only so that scoring is over sooner.
@@ -77,8 +77,12 @@ def best_batch_size(model: str, rows: str, bf16: bool) -> Figures:
     return {"size": min(PIPELINE_BATCH_SIZES, key=seconds.__getitem__)}
 
 
-def pipeline(model: str, rows: str, bf16: bool, size: int) -> Figures:
+def pipeline(model: str, rows: str, bf16: bool, size: int, by_length: bool = False) -> Figures:
     classify, (inputs, labels) = _pipeline(model, rows, bf16), read(rows)
+    if by_length:
+        inputs, labels = map(
+            list, zip(*sorted(zip(inputs, labels, strict=True), key=lambda row: len(row[0])), strict=True)
+        )
     with timed() as figures:
         answers = classify(inputs, size)
     return figures | {"accuracy": accuracy(answers, labels)}

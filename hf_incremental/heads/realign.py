@@ -56,7 +56,7 @@ def _fit_softmax(
 ) -> tuple[Tensor, Tensor]:
     labels, rank, width = directions.shape
     draws = max(1, ROWS_PER_STEP // labels)
-    batch = min(labels, ROWS_PER_STEP)
+    targets = torch.arange(labels).repeat_interleave(draws)
     own_share = counts / (counts + TRUSTED_ROWS)
     # The fewer rows a label has for each feature, the more of its Gaussian is chance.
     decay = WEIGHT_DECAY * float(width / counts.mean()) ** 0.5 / labels
@@ -65,18 +65,17 @@ def _fit_softmax(
     weight, bias = scale * means, -scale / 2 * means.square().sum(1)
     optimizer = torch.optim.Adam([weight, bias], fused=True)
     # Drawing takes longer than the rest of a step, so each step reads these from another place on.
-    size = batch * draws * width
+    size = labels * draws * width
     pool = torch.randn(2 * size, generator=generator)
     for step in range(steps):
-        chosen = torch.randperm(labels, generator=generator)[:batch]
-        borrowed = torch.multinomial(counts, batch, replacement=True, generator=generator)
-        source = torch.where(torch.rand(batch, generator=generator) < own_share[chosen], chosen, borrowed)
-        start, spread = int(torch.randint(size, (), generator=generator)), directions.index_select(0, source)
-        features = torch.addcmul(means[chosen, None], pool[start : start + size].view(batch, draws, width), noise)
-        features = features.baddbmm_(torch.randn(batch, draws, rank, generator=generator), spread).flatten(0, 1)
+        borrowed = torch.multinomial(counts, labels, replacement=True, generator=generator)
+        source = torch.where(torch.rand(labels, generator=generator) < own_share, torch.arange(labels), borrowed)
+        spread = (torch.randn(labels, draws, rank, generator=generator) @ directions)[source]
+        start = int(torch.randint(size, (), generator=generator))
+        features = spread.add_(means[:, None]).addcmul_(pool[start : start + size].view_as(spread), noise).flatten(0, 1)
         # The cross-entropy's gradient.
         errors = linear(features, weight, bias).softmax(1)
-        errors[torch.arange(len(errors)), chosen.repeat_interleave(draws)] -= 1
+        errors[torch.arange(len(errors)), targets] -= 1
         weight.grad = linear(errors.T, features.T).div_(len(errors)).add_(weight, alpha=2 * decay)
         bias.grad = errors.mean(0)
         optimizer.param_groups[0]["lr"] = LEARNING_RATE * (1 - step / steps)

@@ -27,15 +27,23 @@ class RowAnswers:
     def __call__(self, rows: Source, progress: str | None = None) -> list[tuple[Any, Any]]:
         """Each row's prediction and score."""
         if self._doubt is None and self._is_worthwhile(rows):
-            sample = SomeRows(rows, sampled(len(rows), SAMPLE_ROWS))
-            pairs = zip(self._run(sample, rough=True), self._run(sample, rough=False), strict=True)
-            self._doubt = SAFETY * float(torch.tensor([rough[2] - exact[2] for rough, exact in pairs]).abs().max())
+            self._doubt = self._measured_doubt(SomeRows(rows, sampled(len(rows), SAMPLE_ROWS)))
+            self._allowed = self._doubt is not None
         found = self._run(rows, self._doubt is not None, progress)
         # Written so that a NaN is in doubt too.
         if self._doubt is not None and (close := [at for at, one in enumerate(found) if not one[2] > self._doubt]):
             for position, again in zip(close, self._run(SomeRows(rows, close), rough=False), strict=True):
                 found[position] = again
         return [(answer, score) for answer, score, _ in found]
+
+    def _measured_doubt(self, sample: Source) -> float | None:
+        """The lead that is safe, or None for a model that cannot run in bfloat16, as the first DeBERTa cannot."""
+        exact = torch.tensor([lead for *_, lead in self._run(sample, rough=False)])
+        try:
+            rough = torch.tensor([lead for *_, lead in self._run(sample, rough=True)])
+        except RuntimeError:
+            return None
+        return SAFETY * float((rough - exact).abs().max())
 
     def _is_worthwhile(self, rows: Source) -> bool:
         work = self._model.num_parameters() * (int(rows.lengths.sum()) or IMAGE_TOKENS * len(rows))

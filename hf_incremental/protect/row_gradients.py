@@ -109,12 +109,7 @@ def _add_product(total: Tensor, product: Product) -> None:
     if positions == 1 or (total.is_cpu and not left[:, 1].any() and not left[:, 2:].any()):
         total.addmm_(left[:, 0].float().square().T, right[:, 0].float().square())
     elif total.is_cpu and positions <= _PAIRED_POSITIONS and total.numel() >= _PAIRED_WEIGHTS:
-        # (Σ lr)² is a sum over pairs of positions, and so one product for all rows.
-        first, second = torch.triu_indices(positions, positions)
-        left, right = (values[:, first].float() * values[:, second] for values in (left, right))
-        left *= 1 + (first != second)[:, None]
-        # Where terms cancel, rounding may leave less than zero.
-        total.add_(linear(left.flatten(0, 1).T, right.flatten(0, 1).T).clamp_(min=0))
+        _add_pairs(total, left, right)
     elif total.is_cpu and rows * total.numel() > _CHUNK_VALUES["cpu"]:
         # One row's gradient stays in the cache, where a tensor of all rows' would not.
         left, right = (left, right) if positions > _FEW_POSITIONS else (left.float(), right.float())
@@ -127,6 +122,17 @@ def _add_product(total: Tensor, product: Product) -> None:
         height = _fitting(total, rows * width)
         for band, columns in zip(total.split(height), left.mT.split(height, 1), strict=True):
             _add_rows(band, columns @ right)
+
+
+def _add_pairs(total: Tensor, left: Tensor, right: Tensor) -> None:
+    """(Σ lr)² is a sum over pairs of positions, and so one product for all rows."""
+    first, second = torch.triu_indices(left.shape[1], left.shape[1])
+    pairs = (right[:, first].float() * right[:, second] * (1 + (first != second)[:, None])).flatten(0, 1)
+    height = _fitting(total, max(pairs.shape))
+    for band, columns in zip(total.split(height), left.split(height, 2), strict=True):
+        own = (columns[:, first].float() * columns[:, second]).flatten(0, 1)
+        # Where terms cancel, rounding may leave less than zero.
+        band.add_(linear(own.T, pairs.T).clamp_(min=0))
 
 
 def _add_lookup(total: Tensor, ids: Tensor, values: Tensor, tied: Product | None) -> None:

@@ -17,6 +17,7 @@ from torch.overrides import TorchFunctionMode
 
 from hf_incremental.protect.layer_rules import BROADCASTING, IN_PLACE, LAYERS, REPEATING, PartOf, broadcast
 from hf_incremental.protect.row_gradients import Part, add_squares, pulled_back
+from hf_incremental.quick.recomputing import is_recomputed
 from hf_incremental.rows import Batch
 
 Sums = Mapping[Tensor, Tensor]
@@ -189,7 +190,7 @@ class Taps(TorchFunctionMode):
         # A matrix of another length holds chosen tokens, as an expert's input does, and not as many from each row.
         if len(values) % self._rows or (values.ndim == 2 and len(values) not in self._flat_lengths):
             return None
-        if _is_recomputed():
+        if is_recomputed():
             raise NotBatchableError
         return _Use(site, found)
 
@@ -221,12 +222,3 @@ def _call(function: Any, args: Sequence[Any], kwargs: dict[str, Any], replaced: 
         return replaced.get(value, value) if isinstance(value, Tensor) else value
 
     return function(*map(swap, args), **{key: swap(value) for key, value in kwargs.items()})
-
-
-def _is_recomputed() -> bool:
-    """Inside `torch.utils.checkpoint`, whose second run would have no taps. Transformers uses it only in training."""
-    try:
-        with torch.autograd.graph.disable_saved_tensors_hooks("in use"):
-            return False
-    except RuntimeError:
-        return True

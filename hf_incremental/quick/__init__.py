@@ -10,28 +10,26 @@ from hf_incremental.sharding import is_sharded
 
 # Packed copies of a larger model's weights would take too much memory.
 _PACKED_PARAMETERS = 2**29
-# These pass a convolution's output on without assuming its layout.
-CHANNELS_LAST = ("resnet", "regnet", "convnext", "convnextv2", "efficientnet", "mobilenet_v1", "mobilenet_v2")
 
 
 class Shortcuts:
     """Those that `model` allows.
 
-    `constant` promises that no weight changes while this is in use, and `outputs_only` that nobody watches the last
-    layer's other tokens through a hook.
+    Unless they are for `training`, no weight may change while they are in use. `outputs_only` promises that nobody
+    watches the last layer's other tokens through a hook.
     """
 
-    def __init__(self, model: Any, constant: bool, outputs_only: bool = True) -> None:
+    def __init__(self, model: Any, training: bool, outputs_only: bool = True) -> None:
         parameters = list(model.parameters())
         # A compiler finds its own shortcuts, and would start again for these.
         is_compiled = hasattr(model, "_orig_mod") or any(one._compiled_call_impl for one in model.modules())
         is_plain = not (is_compiled or is_sharded(model))
-        self._first_token = first_token_only(model) if is_plain and outputs_only else None
+        self._first_token = first_token_only(model, training) if is_plain and outputs_only else None
         self._kernels = None
         if is_plain and all(parameter.is_cpu for parameter in parameters):
-            packs = constant and sum(parameter.numel() for parameter in parameters) <= _PACKED_PARAMETERS
+            packs = sum(parameter.numel() for parameter in parameters) <= _PACKED_PARAMETERS
             kinds = {getattr(getattr(one, "config", None), "model_type", None) for one in model.modules()}
-            self._kernels = Kernels(packs, channels_last=not kinds.isdisjoint(CHANNELS_LAST))
+            self._kernels = Kernels(kinds, training, packs)
 
     @contextmanager
     def __call__(self) -> Iterator[None]:
@@ -45,4 +43,4 @@ class Shortcuts:
 
 def quickly(model: Any) -> AbstractContextManager[None]:
     """A context for passes during which the weights stay as they are."""
-    return Shortcuts(model, constant=True)()
+    return Shortcuts(model, training=False)()

@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from hf_incremental.architecture import is_a, unwrapped
+from hf_incremental.quick.recomputing import may_differ
 
 # In each layer, the first module from which on the tokens no longer meet.
 AFTER_ATTENTION = {
@@ -18,7 +19,7 @@ AFTER_ATTENTION = {
 _STOCK = ("transformers.", "torch.nn.", "peft.")
 
 
-def first_token_only(model: Any) -> Callable[[], AbstractContextManager[None]] | None:
+def first_token_only(model: Any, training: bool) -> Callable[[], AbstractContextManager[None]] | None:
     """A context in which the model takes this shortcut, or None if it cannot."""
     config = getattr(unwrapped(model), "config", None)
     suffix = AFTER_ATTENTION.get(getattr(config, "model_type", ""))
@@ -30,11 +31,11 @@ def first_token_only(model: Any) -> Callable[[], AbstractContextManager[None]] |
     if any(getattr(config, name, 0) for name in ("chunk_size_feed_forward", "conv_kernel_size")):
         return None
     found = [module for name, module in model.named_modules() if name.endswith(suffix)]
-    return partial(_cutting, model, found[-1]) if found else None
+    return partial(_cutting, model, found[-1], training) if found else None
 
 
 @contextmanager
-def _cutting(model: Any, module: nn.Module) -> Iterator[None]:
+def _cutting(model: Any, module: nn.Module, training: bool) -> Iterator[None]:
     cuts = False
 
     def begin(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
@@ -46,7 +47,7 @@ def _cutting(model: Any, module: nn.Module) -> Iterator[None]:
         cuts = False
 
     def cut(_: nn.Module, states: tuple[Tensor, ...]) -> tuple[Tensor, ...] | None:
-        return tuple(one[:, :1] for one in states) if cuts else None
+        return tuple(one[:, :1] for one in states) if cuts and may_differ(training) else None
 
     with (
         model.register_forward_pre_hook(begin, with_kwargs=True),

@@ -1,6 +1,6 @@
 """Quicker forms of the operations that a model spends its time in on a CPU."""
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from typing import Any
 
 import torch
@@ -9,7 +9,12 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from hf_incremental.quick.products import linear, onednn_linear, packed, suits
+from hf_incremental.quick.recomputing import may_differ
 
+# These pass a convolution's output on without assuming its layout.
+CHANNELS_LAST = ("resnet", "regnet", "convnext", "convnextv2", "efficientnet", "mobilenet_v1", "mobilenet_v2")
+# Their attention scores bear rounding to bfloat16. Those of others, such as Pythia, run into the thousands.
+SMALL_SCORES = ("bert", "distilbert", "roberta", "xlm-roberta", "camembert", "electra", "gpt2")
 # Beyond this length, plain attention's square matrices cost more than they save.
 _PLAIN_ATTENTION_TOKENS = 512
 # Values of 16 bits in a vector register.
@@ -19,23 +24,26 @@ _VECTOR = 32
 class Kernels(TorchFunctionMode):
     """Each method takes the arguments of the function that it stands for, and returns None to leave the call to it.
 
-    With `packs`, weights are converted once, and so must not change while this object is in use.
+    Unless it is for `training`, the weights must not change while this object is in use.
     """
 
-    def __init__(self, packs: bool, channels_last: bool) -> None:
+    def __init__(self, kinds: Set[str | None], training: bool, packs: bool) -> None:
+        """`kinds` are the model types of the model and its parts."""
         super().__init__()
-        self._packed: dict[Any, tuple[Tensor, Tensor | None]] | None = {} if packs else None
+        self._training, self._packs = training, packs and not training
+        self._packed: dict[Any, tuple[Tensor, Tensor | None] | None] = {}
+        attention = _float32_attention if kinds.isdisjoint(SMALL_SCORES) else _plain_attention
         self._forms: dict[Any, Any] = {
             functional.linear: self._linear,
             torch.addmm: self._addmm,
-            functional.scaled_dot_product_attention: _attention,
-            **({functional.conv2d: _convolution} if channels_last else {}),
+            functional.scaled_dot_product_attention: attention,
+            **({} if kinds.isdisjoint(CHANNELS_LAST) else {functional.conv2d: _convolution}),
         }
 
     def __torch_function__(self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        form = self._forms.get(function)
-        result = None if form is None else form(*args, **(kwargs or {}))
-        return function(*args, **(kwargs or {})) if result is None else result
+        form, kwargs = self._forms.get(function), kwargs or {}
+        result = form(*args, **kwargs) if form and args and args[0].is_cpu and may_differ(self._training) else None
+        return function(*args, **kwargs) if result is None else result
 
     def _linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
         return self._product(input, weight, bias, transposed=False)
@@ -49,12 +57,14 @@ class Kernels(TorchFunctionMode):
         if not suits(values, matrix, dtype) or _precision(weight) != dtype:
             return None
         is_stored = all(one is None or isinstance(one, nn.Parameter) for one in (weight, bias))
-        if self._packed is None or torch.is_grad_enabled() or not is_stored:
+        if not (self._packs and is_stored) or torch.is_grad_enabled():
             return linear(values, matrix, bias) if dtype == torch.float32 else None
         key = weight, bias, transposed, dtype
-        if key not in self._packed:
-            self._packed[key] = packed(matrix.to(dtype)), None if bias is None else bias.to(dtype)
-        return onednn_linear(values.to(dtype), *self._packed[key])
+        if not (operands := self._packed.get(key)):
+            operands = matrix.to(dtype), None if bias is None else bias.to(dtype)
+            # Packing pays only from a weight's second use on.
+            self._packed[key] = (packed(operands[0]), operands[1]) if key in self._packed else None
+        return onednn_linear(values.to(dtype), *(self._packed[key] or operands))
 
 
 def _precision(values: Tensor) -> torch.dtype:
@@ -62,7 +72,20 @@ def _precision(values: Tensor) -> torch.dtype:
     return torch.get_autocast_dtype("cpu") if casts else values.dtype
 
 
-def _attention(
+def _float32_attention(*args: Any, **kwargs: Any) -> Tensor | None:
+    """In bfloat16, the backward pass of torch's fused attention takes up to ten times as long."""
+
+    def widened(value: Any) -> Any:
+        return value.float() if isinstance(value, Tensor) and value.is_floating_point() else value
+
+    if _precision(args[0]) != torch.bfloat16 or not torch.is_grad_enabled():
+        return None
+    with torch.autocast("cpu", enabled=False):
+        options = {name: widened(value) for name, value in kwargs.items()}
+        return functional.scaled_dot_product_attention(*map(widened, args), **options).bfloat16()
+
+
+def _plain_attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -72,7 +95,7 @@ def _attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor | None:
-    """In bfloat16, torch's fused attention takes twice as long as this, and its backward pass up to ten times."""
+    """In bfloat16, torch's fused attention takes twice as long as this, even without a backward pass."""
     dtype, lengths = _precision(query), (query.shape[-2], key.shape[-2])
     if dtype != torch.bfloat16 or enable_gqa or max(lengths) > _PLAIN_ATTENTION_TOKENS:
         return None

@@ -26,7 +26,7 @@ def suits(values: Tensor, weight: Tensor, dtype: torch.dtype) -> bool:
     plain = all(type(one) in (Tensor, torch.nn.Parameter) and one.is_cpu for one in (values, weight))
     fits = weight.ndim == 2 and values.ndim > 1 and values.numel() > 0 and values.shape[-1] == weight.shape[1]
     large = fits and (weight.numel() >= _LARGE or min(len(weight), values.shape[-2]) ** 2 >= _LARGE)
-    return _HAS_ONEDNN and native and plain and large
+    return _HAS_ONEDNN and native and plain and large and not torch.jit.is_tracing()
 
 
 def packed(weight: Tensor) -> Tensor:
@@ -36,6 +36,8 @@ def packed(weight: Tensor) -> Tensor:
 
 def onednn_linear(values: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """The operation that torch's compiler emits. It has no gradient."""
+    # oneDNN has quick kernels for a whole matrix and its transpose, but not for a block of one.
+    weight = weight if weight.is_mkldnn or weight.T.is_contiguous() else weight.contiguous()
     return torch.ops.mkldnn._linear_pointwise(values, weight, bias, "none", [], "")
 
 
@@ -46,12 +48,7 @@ def linear(values: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
         return functional.linear(values, weight, bias)
     if torch.is_grad_enabled() and any(one.requires_grad for one in operands):
         return _Linear.apply(values.flatten(0, -2), weight, bias).unflatten(0, values.shape[:-1])
-    return onednn_linear(values, _dense(weight), bias)
-
-
-def _dense(weight: Tensor) -> Tensor:
-    """oneDNN has quick kernels for a whole matrix and its transpose, but not for a block of one."""
-    return weight if weight.T.is_contiguous() else weight.contiguous()
+    return onednn_linear(values, weight, bias)
 
 
 class _Linear(torch.autograd.Function):

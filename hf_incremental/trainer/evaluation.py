@@ -4,11 +4,12 @@ import math
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map
 from torch.utils.data import DataLoader
-from transformers import Trainer
+from transformers import Trainer, TrainingArguments
 
 from hf_incremental.quick import Shortcuts
 from hf_incremental.rows.padding import IGNORED
@@ -28,32 +29,39 @@ class Evaluating:
     args: Any
     model: Any
     prediction_step: Any
-    compute_loss: Any
+    compute_loss_func: Any
 
-    def _shortcuts(self, constant: bool, outputs_only: bool = True) -> Shortcuts:
-        own_loss = type(self).compute_loss is not Trainer.compute_loss
-        return Shortcuts(self.model, constant, outputs_only and not own_loss)
+    def _is_stock(self, method: str) -> bool:
+        return getattr(type(self), method) is getattr(Trainer, method)
+
+    def _shortcuts(self, training: bool, outputs_only: bool = True) -> Shortcuts:
+        return Shortcuts(self.model, training, outputs_only and self._is_stock("compute_loss"))
 
     def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
         step, rows = self.prediction_step, getattr(dataloader, "dataset", None)
         if not self.args.torch_compile:
-            step = partial(_within, self._shortcuts(constant=True), step)
-        size = self.args.per_device_eval_batch_size
+            step = partial(_within, self._shortcuts(False, self._is_stock("prediction_step")), step)
+        size, device = self.args.per_device_eval_batch_size, self.args.device
         if isinstance(rows, Positions) and self._may_sort(rows):
+            # The user's size bounds the memory, which on a CPU matters only to one who has lowered it.
+            most = None if device.type == "cpu" and size >= TrainingArguments.per_device_eval_batch_size else size
+            parts = partial(similar_lengths, device=device, max_rows=most)
+            step = partial(_in_parts, step, dataloader.collate_fn, rows.lengths, parts)
             # Of equal size, since Accelerate fills the processes' last batches with repeated rows.
-            processes = self.args.world_size
-            size = math.ceil(len(rows) / processes / math.ceil(len(rows) / processes / SORTED_ROWS))
-            step = partial(_in_parts, step, dataloader.collate_fn, rows, self.args.device)
+            own = len(rows) / self.args.world_size
+            size = math.ceil(own / math.ceil(own / SORTED_ROWS))
             dataloader = self.accelerator.prepare(DataLoader(rows, size))
         with replaced(self, prediction_step=step), replaced(self.args, per_device_eval_batch_size=size):
             return super().evaluation_loop(dataloader, *args, **kwargs)  # type: ignore[misc]
 
     def _may_sort(self, rows: Positions) -> bool:
-        """Not where the user's metrics would see the batches, or the outputs have a value for each token."""
-        config = self.model.config
-        watched = self.args.include_for_metrics or self.args.batch_eval_metrics or not self.args.eval_do_concat_batches
+        """Not where the user's code or workers would see the batches, or the outputs have a value for each token."""
+        args, config = self.args, self.model.config
+        own_steps = self.compute_loss_func or not (self._is_stock("compute_loss") and self._is_stock("prediction_step"))
+        watched = args.include_for_metrics or args.batch_eval_metrics or not args.eval_do_concat_batches
         per_token = config.output_hidden_states or config.output_attentions or config.is_encoder_decoder
-        return isinstance(task_type(self.model), RowTask) and bool(rows.lengths.any()) and not (watched or per_token)
+        fits = isinstance(task_type(self.model), RowTask) and bool(rows.lengths.all())
+        return fits and not (own_steps or watched or per_token or args.dataloader_num_workers)
 
 
 def _within(shortcuts: Shortcuts, step: Any, *args: Any, **kwargs: Any) -> Any:
@@ -62,10 +70,17 @@ def _within(shortcuts: Shortcuts, step: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _in_parts(
-    step: Any, collate: Any, rows: Positions, device: Any, model: Any, positions: Tensor, *args: Any, **kwargs: Any
+    step: Any,
+    collate: Any,
+    lengths: np.ndarray,
+    batches_of: Any,
+    model: Any,
+    positions: Tensor,
+    *args: Any,
+    **kwargs: Any,
 ) -> tuple[Any, ...]:
     wanted = positions.cpu().numpy()
-    parts = list(similar_lengths(rows.lengths[wanted], device))
+    parts = list(batches_of(lengths[wanted]))
     losses, counts, outputs = [], [], []
     for part in parts:
         batch = collate(wanted[part].tolist())

@@ -42,12 +42,10 @@ class Loop:
         self._parts: deque[_Part] = deque()
         self._part: _Part | None = None
         args, shutoff = trainer.args, task.protection.shutoff
-        # Activation checkpointing must run a layer again just as it ran before.
-        recomputes = args.activation_checkpointing or task.model.is_activation_checkpointing
         self._shortcuts: Any = nullcontext
-        if not (recomputes or args.torch_compile or trainer.accelerator.is_fsdp2):
+        if not (args.torch_compile or trainer.accelerator.is_fsdp2):
             # β is a mean over all tokens.
-            self._shortcuts = trainer._shortcuts(constant=False, outputs_only=not shutoff or shutoff.hard)
+            self._shortcuts = trainer._shortcuts(training=True, outputs_only=not shutoff or shutoff.hard)
 
     @contextmanager
     def installed(self) -> Iterator[None]:

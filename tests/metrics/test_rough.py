@@ -52,3 +52,9 @@ def test_no_change_within_half_the_lead_alters_an_answer(problem, threshold):
         [set(one or "") for one in kind.answers(values, "abc", threshold)[0]] for values in (logits, moved)
     )
     assert before == after
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_model_that_cannot_run_in_bfloat16_runs_in_float32(any_size):
+    model = tiny.classifier("deberta", pooler_hidden_size=48)
+    assert answers(model) == answers(model, allowed=False)

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from contextlib import nullcontext
+from functools import partial
 
 import peft
 import pytest
@@ -10,10 +11,11 @@ import transformers
 from torch import nn
 from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
 
-from hf_incremental.quick import CHANNELS_LAST, Shortcuts, products, quickly
+from hf_incremental.quick import Shortcuts, products, quickly
 from hf_incremental.quick.first_token import AFTER_ATTENTION
-from hf_incremental.quick.kernels import Kernels
+from hf_incremental.quick.kernels import CHANNELS_LAST, Kernels
 from tests import tiny
 
 WIDE = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 2, "initializer_range": 0.05}
@@ -105,7 +107,7 @@ def test_wide_models_give_the_same_logits_and_gradients(kind, sizes, bfloat16):
     model, batch, tolerance = tiny.classifier(kind, **sizes).eval(), texts(), 0.05 if bfloat16 else 1e-4
     expected = results(model, batch, nullcontext())
     with torch.autocast("cpu", enabled=bfloat16):
-        for found, wanted in zip(results(model, batch, Shortcuts(model, constant=False)()), expected, strict=True):
+        for found, wanted in zip(results(model, batch, Shortcuts(model, training=True)()), expected, strict=True):
             close(found, wanted, tolerance)
         with torch.no_grad(), quickly(model), Calls() as calls:
             logits = [model(**batch).logits for _ in range(2)][1]
@@ -116,9 +118,9 @@ def test_wide_models_give_the_same_logits_and_gradients(kind, sizes, bfloat16):
 
 def test_a_step_sees_weights_that_have_changed():
     layer, values = nn.Linear(256, 256), torch.randn(3, 256)
-    shortcuts = Shortcuts(layer, constant=False)
+    shortcuts = Shortcuts(layer, training=True)
     for _ in range(2):
-        with torch.no_grad(), shortcuts():
+        with shortcuts():
             found = layer(values)
         close(found, layer(values))
         layer.weight.data.neg_()
@@ -142,7 +144,7 @@ def test_plain_attention_equals_the_fused(lengths, mask):
     seen = (torch.rand(2, 1, *lengths) < 0.6).index_fill(3, torch.tensor(0), True)
     masks = {"bool": seen, "float": torch.randn(seen.shape).where(seen, torch.finfo().min)}
     options = {"attn_mask": masks.get(mask), "is_causal": mask == "causal", "scale": 0.3 if mask else None}
-    with torch.autocast("cpu"), Kernels(packs=False, channels_last=False), Calls() as calls:
+    with torch.autocast("cpu"), Kernels({"bert"}, training=False, packs=False), Calls() as calls:
         found = functional.scaled_dot_product_attention(query, key, value, **options)
     close(found, functional.scaled_dot_product_attention(query, key, value, **options), 0.02)
     assert calls.counts["bmm"] == 2
@@ -150,7 +152,7 @@ def test_plain_attention_equals_the_fused(lengths, mask):
 
 def test_a_position_that_sees_nothing_stays_finite():
     values = torch.randn(1, 1, 4, 8).bfloat16()
-    with Kernels(packs=False, channels_last=False):
+    with Kernels({"bert"}, training=False, packs=False):
         for mask in (torch.zeros(4, 4, dtype=torch.bool), torch.full((4, 4), -torch.inf)):
             assert functional.scaled_dot_product_attention(values, values, values, mask).isfinite().all()
 
@@ -168,3 +170,40 @@ def test_convolutions_take_their_channels_last(kind):
         found.append(results(model, batch, context))
     for ours, expected in zip(*found, strict=True):
         close(ours, expected)
+
+
+def test_large_attention_scores_are_not_rounded():
+    query, key, value = (torch.randn(2, 3, 9, 8).bfloat16() for _ in range(3))
+    query, key = (query + 4).requires_grad_(), key / 2 + 60
+    expected = functional.scaled_dot_product_attention(query.double(), key.double(), value.double())
+    errors = {}
+    for kind in ("gpt_neox", "bert"):
+        with Kernels({kind}, training=True, packs=False):
+            errors[kind] = (functional.scaled_dot_product_attention(query, key, value) - expected).norm()
+    assert errors["gpt_neox"] < 0.01 * expected.norm() < errors["bert"]
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_layers_that_are_run_again_take_no_shortcut(reentrant):
+    model, gradients = tiny.classifier(**WIDE).train(), []
+    for layer in model.bert.encoder.layer:
+        layer.forward = partial(
+            lambda run, states, *args, **kwargs: checkpoint(
+                lambda values: run(values, *args, **kwargs), states, use_reentrant=reentrant
+            ),
+            layer.forward,
+        )
+    for context in (Shortcuts(model, training=True)(), nullcontext()):
+        torch.manual_seed(0)
+        model.zero_grad()
+        with torch.autocast("cpu"), context:
+            loss = model(**texts()).logits.float().sin().sum()
+        loss.backward()
+        gradients.append(torch.cat([one.grad.flatten() for one in model.parameters()]))
+    close(*gradients)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_product_can_be_traced():
+    values, weight = torch.randn(4, 256), torch.randn(256, 256)
+    close(torch.jit.trace(products.linear, (values, weight))(-values, weight), -values @ weight.T)

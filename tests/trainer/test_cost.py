@@ -52,11 +52,28 @@ def test_the_loss_of_sorted_rows_leaves_out_unknown_labels(make_trainer, first_t
     assert trainer.evaluate(concatenate_datasets([long, known]))["eval_loss"] == pytest.approx(expected, rel=1e-3)
 
 
-def test_metrics_that_watch_batches_get_the_users_batch_size(make_trainer, first_task):
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"include_for_metrics": ["loss"]},
+        {"dataloader_num_workers": 1},
+        {"trainer_kwargs": {"compute_loss_func": lambda outputs, labels, **_: outputs.logits.sum()}},
+    ],
+)
+def test_whoever_watches_the_batches_gets_them_as_they_come(make_trainer, first_task, options):
     model = tiny.load(first_task)
-    trainer, seen = make_trainer(model, None, include_for_metrics=["loss"], per_device_eval_batch_size=5), passes(model)
+    trainer, seen = make_trainer(model, None, per_device_eval_batch_size=10, **options), passes(model)
     trainer.evaluate(tiny.rows(FIRST))
-    assert {len(mask) for _, mask in seen} == {5}
+    assert {len(mask) for _, mask in seen} == {10}
+
+
+@pytest.mark.parametrize("size", [1, 3])
+def test_a_lowered_batch_size_bounds_the_memory(make_trainer, first_task, size):
+    model = tiny.load(first_task)
+    trainer, seen = make_trainer(model, None, per_device_eval_batch_size=size), passes(model)
+    trainer.evaluate(tiny.rows(FIRST))
+    assert max(mask.numel() for _, mask in seen) == size * max(mask.shape[1] for _, mask in seen)
+    assert size > 1 or len(seen) == 90
 
 
 def test_a_loss_of_the_users_own_sees_every_token(make_trainer, first_task):
