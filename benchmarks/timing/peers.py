@@ -45,7 +45,8 @@ def _image_encoder(name: str, bf16: bool) -> Any:
 def adaptive_first(encoder: str, rows: str, output: str) -> Figures:
     from adaptive_classifier import AdaptiveClassifier
 
-    classifier = AdaptiveClassifier(encoder)
+    # Only from torch does it also save an int8 encoder.
+    classifier = AdaptiveClassifier(encoder, use_onnx=False)
     classifier.add_examples(*read(rows))
     classifier.save(output)
     return {}

@@ -34,7 +34,7 @@ def realigned_head(
     variances, basis = (axes * (residual @ axes)).sum(0), whiten @ axes
     fitted, offset = _fit_softmax(
         (statistics.means[learned] - centre) @ basis,
-        statistics.directions[learned] @ basis / counts.sqrt()[:, None, None],
+        linear(statistics.directions[learned], basis.T).div_(counts.sqrt()[:, None, None]),
         variances.clamp(min=0).sqrt(),
         counts,
         steps,

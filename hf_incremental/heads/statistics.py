@@ -5,6 +5,7 @@ from dataclasses import dataclass, fields, replace
 import torch
 from torch import Tensor
 
+from hf_incremental.quick.products import linear
 from hf_incremental.rows.chances import sampled
 
 DIRECTIONS = 24
@@ -76,7 +77,7 @@ class LabelStatistics:
     def scatter(self) -> Tensor:
         """Σ (z − μ_label)(z − μ_label)ᵀ over all rows."""
         own = self.directions.flatten(0, 1)
-        return self.residual + own.T @ own
+        return self.residual + linear(own.T, own.T)
 
     def centre(self) -> Tensor:
         return self.means[self.counts > 0].mean(0)
@@ -139,15 +140,15 @@ class LabelStatistics:
         inputs = (before - origin) @ whiten
         width = inputs.shape[1]
         gram = inputs.T @ inputs + DRIFT_RIDGE * share * width * torch.eye(width)
-        linear = torch.eye(width) + whiten @ torch.linalg.solve(gram, inputs.T @ (after - before))
-        return linear, after.mean(0) - origin @ linear
+        matrix = torch.eye(width) + whiten @ torch.linalg.solve(gram, inputs.T @ (after - before))
+        return matrix, after.mean(0) - origin @ matrix
 
-    def mapped(self, linear: Tensor, shift: Tensor) -> "LabelStatistics":
+    def mapped(self, matrix: Tensor, shift: Tensor) -> "LabelStatistics":
         return replace(
             self,
-            means=(self.means @ linear + shift) * (self.counts > 0)[:, None],
-            directions=self.directions @ linear,
-            residual=linear.T @ self.residual @ linear,
+            means=(self.means @ matrix + shift) * (self.counts > 0)[:, None],
+            directions=linear(self.directions, matrix.T),
+            residual=matrix.T @ self.residual @ matrix,
         )
 
     def carried(self, before: Tensor, after: Tensor) -> "LabelStatistics":

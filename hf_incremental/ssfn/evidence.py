@@ -15,6 +15,7 @@ from hf_incremental.ssfn.triangle import Triangle
 
 # Powers of ten, for features of unit length.
 _FIRST_EXPONENT, _STEP, _LARGEST_EXPONENT = -0.5, 0.5, 6.0
+_SUMMED_NODES = 128
 
 
 @dataclass(frozen=True)
@@ -90,7 +91,8 @@ class RidgeFit:
 
     def cost(self, nodes: int) -> Tensor:
         """``‖T − O Y‖² + η ‖O‖²`` for each output. Each further node subtracts a square, so it never rises."""
-        explained = self.whitened[:nodes].double().square().sum(0)
+        # In parts, since with thousands of labels a whole copy in double precision takes longer than the sum.
+        explained = sum(part.double().square().sum(0) for part in self.whitened[:nodes].split(_SUMMED_NODES))
         return (self.problem.energy - explained).maximum(self.problem.energy * torch.finfo(self.whitened.dtype).eps)
 
     def held_out_cost(self, nodes: int) -> Tensor:

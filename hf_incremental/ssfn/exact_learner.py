@@ -31,9 +31,11 @@ class RunningSum:
         self.expansion = expansion
         self.statistics = statistics
         self._waiting: list[Batch] = []
+        self._rough = False
 
     def add(self, batch: Batch) -> None:
         self._waiting.append(batch)
+        self._rough = torch.is_autocast_enabled(batch.features.device.type)
         if sum(len(waiting.features) for waiting in self._waiting) >= _CHUNK_ROWS:
             self.flush()
 
@@ -46,7 +48,8 @@ class RunningSum:
             with torch.autocast(features.device.type, enabled=False):
                 parts = max(1, len(features) // _CHUNK_ROWS)
                 for inputs, rows in zip(features.tensor_split(parts), targets.tensor_split(parts), strict=True):
-                    self.statistics.add_rows(self.expansion(inputs.to(self.statistics.scatter.like)), labels, rows)
+                    nodes = self.expansion(inputs.to(self.statistics.scatter.like))
+                    self.statistics.add_rows(nodes, labels, rows, self._rough)
         return self.statistics
 
 

@@ -43,12 +43,12 @@ class Statistics:
     def mean(self) -> Tensor:
         return self.total / max(self.rows, 1)
 
-    def add_rows(self, nodes: Tensor, labels: Sequence[str], targets: Tensor) -> None:
+    def add_rows(self, nodes: Tensor, labels: Sequence[str], targets: Tensor, rough: bool = False) -> None:
         """Add a batch. ``targets`` has a column for each of ``labels``; the other labels' targets are zero."""
         precise = nodes.double()
         total = precise.sum(0)
         centred = nodes - (total / len(nodes)).to(nodes.dtype)
-        self.scatter.add_products(centred)
+        self.scatter.add_products(centred, rough=rough)
         self._add_totals(len(nodes), total)
         moments = torch.stack([targets.sum(0), targets.square().sum(0)], dim=1)
         self._add_labels(labels, targets.T @ precise, moments)

@@ -61,10 +61,15 @@ class Triangle:
         pairs = zip(self.panels, other.panels, strict=True)
         return Triangle([ours.add(theirs.to(ours), alpha=sign) for ours, theirs in pairs])
 
-    def add_products(self, rows: Tensor, weight: float = 1.0) -> None:
-        """Add `weight · rowsᵀ rows`. Not through oneDNN, whose rounding would show the order of the rows."""
+    def add_products(self, rows: Tensor, weight: float = 1.0, rough: bool = False) -> None:
+        """Add `weight · rowsᵀ rows`. The quicker product rounds enough to show the order of the rows, so it is only for
+        `rough` ones, which 16 bits have rounded far more."""
+        columns = rows.T.contiguous() if rough else rows.T
         for start, stop, panel in self._placed():
-            panel.addmm_(rows[:, start:].T, rows[:, start:stop], alpha=weight)
+            if rough:
+                panel.add_(linear(columns[start:], columns[start:stop]), alpha=weight)
+            else:
+                panel.addmm_(columns[start:], rows[:, start:stop], alpha=weight)
 
     def cholesky(self, scale: Tensor, ridge: float) -> "Triangle | None":
         """The factor of `D A D + ridge · I`, where D has `scale` on its diagonal, or None if there is none."""
@@ -94,7 +99,7 @@ class Triangle:
         """`L⁻ᵀ values`."""
         found = values.clone()
         for start, stop, panel in reversed(list(self._placed())):
-            rest = found[start:stop] - linear(panel[stop - start :].T, found[stop:].T)
+            rest = found[start:stop] - linear(found[stop:].T, panel[stop - start :].T).T
             found[start:stop] = torch.linalg.solve_triangular(panel[: stop - start].T, rest, upper=True)
         return found
 
