@@ -7,7 +7,7 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from timing import comparisons, scaling
+from timing import comparisons, others, scaling
 from timing.bench import Bench
 from timing.inputs import Inputs
 from timing.table import HEADER
@@ -25,13 +25,15 @@ PARTS = {
         scaling.history,
         scaling.rows,
         scaling.labels,
+        others.types,
+        others.commands,
     )
 }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("data", type=Path, help="a folder with banking77/, clinc150/, eurosat/ and text/")
+    parser.add_argument("data", type=Path, help="a folder with banking77/, clinc150/, eurosat/, text/ and wnut17/")
     parser.add_argument("--peers", type=Path, required=True, help="the Python of an environment with peers.txt")
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
     parser.add_argument("--keep", type=Path, help="a folder in which the starting checkpoints last from run to run")

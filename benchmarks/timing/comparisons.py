@@ -149,9 +149,9 @@ def tasks(bench: Bench, inputs: Inputs) -> Iterator[str]:
     job = {"model": tuned_start(bench, update), "rows": update.new, "test": update.test}
     for title, settings in SETTINGS.items():
         ours = bench.job("ours.task", settings=settings | ({"num_train_epochs": 2} if settings else {}), **job)
-        yield _around(f"Python, {title}", ours)
+        yield around(f"Python, {title}", ours)
     flags = ["--model", job["model"], "--train", update.new, "--output", bench.output, "--overwrite"]
-    yield _around("Command", bench.job("command.learn", flags=flags))
+    yield around("Command", bench.job("command.learn", flags=flags))
     work, config = "A task with shut-off and no replay", {"protect": "shutoff", "replay": "none"}
     for title, settings in SETTINGS.items():
         stock = bench.job("stock.task", settings=settings, **job)
@@ -160,7 +160,7 @@ def tasks(bench: Bench, inputs: Inputs) -> Iterator[str]:
     yield cost(work, "Command", bench.learn(job["model"], update.new, *flags, test=update.test), "Stock", whole(stock))
 
 
-def _around(through: str, task: Figures) -> str:
+def around(through: str, task: Figures) -> str:
     around, loop = task | {"seconds": task["seconds"] - task["loop"]}, {"seconds": task["loop"]}
     return cost("Before and after a default task", through, around, "Its training", loop)
 

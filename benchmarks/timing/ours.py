@@ -18,6 +18,8 @@ from hf_incremental.replay.selection import Candidates
 from hf_incremental.rows import sweep
 from hf_incremental.tasks import rows_of
 from timing.job import Figures, now, timed
+from timing.peers import INVERSE_PENALTY
+from timing.rows import read
 from timing.stock import arguments, dataset, scored, tokenized
 
 STEPS, WARM_UP, ROUNDS = 20, 4, 3
@@ -90,6 +92,21 @@ def selection(model: str, rows: str, bf16: bool) -> Figures:
         with timed() as found[name]:
             rule.select(candidates)
     return found
+
+
+def estimator(model: str, old: str, new: str, test: str) -> Figures:
+    """Both sides get the same features, whose making is not timed."""
+    from sklearn.linear_model import LogisticRegression
+
+    loaded = ModelSource(model).load_trained()
+    first, added, unseen = ((_features(*loaded, rows, True)[0].numpy(), read(rows)[1]) for rows in (old, new, test))
+    head = hf_incremental.SSFNClassifier().fit(*first)
+    with timed() as ours:
+        head.partial_fit(*added)
+    with timed() as refit:
+        peer = LogisticRegression(C=INVERSE_PENALTY).fit(np.concatenate([first[0], added[0]]), first[1] + added[1])
+    pairs = {"ours": (ours, head), "refit": (refit, peer)}
+    return {name: {"seconds": one["seconds"], "accuracy": fit.score(*unseen)} for name, (one, fit) in pairs.items()}
 
 
 def steps(model: str, rows: str, settings: dict[str, Any]) -> Figures:

@@ -41,20 +41,29 @@ def scored(trainer: Trainer, rows: Any) -> float:
 
 def task(model: str, rows: str, test: str, settings: dict[str, Any]) -> Figures:
     """The stock `Trainer` on the new rows alone."""
-    from hf_incremental import add_labels
+    from hf_incremental import IncrementalTrainer, add_labels
 
-    classifier = transformers.AutoModelForSequenceClassification.from_pretrained(model)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(model)
+    has_images = Path(rows).is_dir()
+    auto = (
+        transformers.AutoModelForImageClassification if has_images else transformers.AutoModelForSequenceClassification
+    )
+    classifier, processor = auto.from_pretrained(model), transformers.AutoProcessor.from_pretrained(model)
     add_labels(classifier, read(rows)[1])
-    trainer = Trainer(classifier, arguments(**settings), processing_class=tokenizer)
+
+    def transform(batch: dict[str, Any]) -> dict[str, Any]:
+        ids = [classifier.config.label2id[label] for label in batch["label"]]
+        return {**processor(batch["image"], return_tensors="pt"), "label": ids}
+
+    images = {"remove_unused_columns": False, "train_sampling_strategy": "random"} if has_images else {}
+    trainer = Trainer(classifier, arguments(**settings | images), processing_class=processor)
     with timed() as figures:
-        trainer.train_dataset = tokenized(rows, classifier, tokenizer)
+        trainer.train_dataset = (
+            dataset(rows).with_transform(transform) if has_images else tokenized(rows, classifier, processor)
+        )
         trainer.train()
-    unseen = tokenized(test, classifier, tokenizer)
-    # In order of length only so that scoring is over sooner.
-    unseen = unseen.select(sorted(range(len(unseen)), key=list(map(len, unseen["input_ids"])).__getitem__))
-    trainer.args.per_device_eval_batch_size, trainer.args.train_sampling_strategy = 64, "random"
-    return figures | {"accuracy": scored(trainer, unseen)}
+    # Ours scores it, because that is over sooner.
+    scorer = IncrementalTrainer(classifier, arguments(**settings), processing_class=processor, incremental_state="none")
+    return figures | {"accuracy": scored(scorer, dataset(test))}
 
 
 def _pipeline(model: str, rows: str, bf16: bool) -> Any:

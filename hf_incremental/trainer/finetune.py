@@ -31,7 +31,7 @@ from hf_incremental.trainer.setting import Setting
 IMPORTANCE_ROWS = 256
 IMPORTANCE_TOKENS = 8192
 MIN_IMPORTANCE_ROWS = 16
-SPARE_IMPORTANCE_ROWS, SPARE_ONE_IN = 64, 32
+SPARE_TOKENS, SPARE_ONE_IN = 1024, 32
 # At most one in so many rows is set aside: to measure retention, and where protection adapts to it.
 ONE_IN, ADAPTIVE_ONE_IN = 50, 20
 
@@ -170,13 +170,17 @@ class FinetuneTask(ABC):
 
     def _fisher(self, rows: Labelled) -> dict[str, Tensor]:
         args = self.setting.args
-        # Importance that no protection asked for is only stored, and should cost little beside the task.
-        spare = max(SPARE_IMPORTANCE_ROWS, self.size // SPARE_ONE_IN)
-        count = IMPORTANCE_ROWS if self.protection.method or self.setting.preparing else min(spare, IMPORTANCE_ROWS)
-        order = shuffled(len(rows), args.seed)[:count]
+        order = shuffled(len(rows), args.seed)[:IMPORTANCE_ROWS]
         # A long row holds many examples.
-        within = int((rows.lengths[order].cumsum() <= IMPORTANCE_TOKENS).sum())
-        sample = order[: max(MIN_IMPORTANCE_ROWS, within)] if self.kind.is_language else order
+        tokens = rows.lengths[order].cumsum()
+        if self.kind.is_language:
+            count = int((tokens <= IMPORTANCE_TOKENS).sum())
+        elif self.protection.method or self.setting.preparing:
+            count = IMPORTANCE_ROWS
+        else:
+            # Importance that no protection asked for is only stored, and should cost little beside the task.
+            count = max(self.size // SPARE_ONE_IN, int((tokens <= SPARE_TOKENS).sum()) if tokens.any() else 0)
+        sample = order[: max(MIN_IMPORTANCE_ROWS, count)]
         # Without a loss scale, float16 would round small gradients to zero.
         with nullcontext() if args.fp16 else self.setting.autocast():
             progress = self.setting.progress("Weighing")
