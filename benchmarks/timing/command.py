@@ -10,7 +10,7 @@ from timing.job import Figures, timed
 
 def learn(flags: list[str]) -> Figures:
     """The seconds of `train`, and of its training steps."""
-    cli._imported("learn")
+    cli.imported("learn")
     from hf_incremental.cli.learn import CommandTrainer
     from timing.ours import Clock
 

@@ -53,7 +53,7 @@ def adaptive_first(encoder: str, rows: str, output: str) -> Figures:
 
 
 def adaptive(model: str, rows: str, test: str, output: str, quantized: bool) -> Figures:
-    """On a CPU it runs through ONNX, and by default loads its encoder `quantized`. "ended" is after saving."""
+    """On a CPU it runs through ONNX. "ended" is after saving."""
     from adaptive_classifier import AdaptiveClassifier
 
     classifier = AdaptiveClassifier.load(model, prefer_quantized=quantized)

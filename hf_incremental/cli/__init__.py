@@ -1,34 +1,18 @@
 """The `hf-incremental` command. Heavy libraries are imported only once the arguments are known to be sound."""
 
-import gc
 import io
 import os
 import sys
 from collections.abc import Sequence
 from contextlib import redirect_stderr, redirect_stdout
-from importlib import import_module
-from types import ModuleType
 
 from hf_incremental.cli.arguments import parse, with_flags
+from hf_incremental.cli.start import imported
 from hf_incremental.errors import IncrementalError
 
 MISTAKE = 2
 INTERRUPTED = 130
 _SHARED = ("learn", "prepare")
-
-
-def _imported(command: str) -> ModuleType:
-    if "torch" in sys.modules:
-        return import_module(f"{__name__}.{command}")
-    # torch then asks for huge pages, and a large tensor takes far fewer page faults.
-    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
-    # The libraries make a million objects that all last. Searching them for garbage would take a quarter of the time.
-    gc.disable()
-    try:
-        return import_module(f"{__name__}.{command}")
-    finally:
-        gc.freeze()
-        gc.enable()
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -44,7 +28,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         # Libraries print their progress to stdout, which is for results alone.
         with redirect_stdout(progress), redirect_stderr(progress):
-            status = _imported(arguments.command).run(arguments, results)
+            status = imported(arguments.command).run(arguments, results)
         results.flush()
     except IncrementalError as error:
         print(f"hf-incremental: error: {with_flags(str(error))}", file=sys.stderr)
