@@ -13,18 +13,14 @@ _PACKED_PARAMETERS = 2**29
 
 
 class Shortcuts:
-    """Those that `model` allows.
+    """Those that `model` allows. Unless they are for `training`, no weight may change while they are in use."""
 
-    Unless they are for `training`, no weight may change while they are in use. `outputs_only` promises that nobody
-    watches the last layer's other tokens through a hook.
-    """
-
-    def __init__(self, model: Any, training: bool, outputs_only: bool = True) -> None:
+    def __init__(self, model: Any, training: bool) -> None:
         parameters = list(model.parameters())
         # A compiler finds its own shortcuts, and would start again for these.
         is_compiled = hasattr(model, "_orig_mod") or any(one._compiled_call_impl for one in model.modules())
         is_plain = not (is_compiled or is_sharded(model))
-        self._first_token = first_token_only(model, training) if is_plain and outputs_only else None
+        self._first_token = first_token_only(model, training) if is_plain else None
         self._kernels = None
         if is_plain and all(parameter.is_cpu for parameter in parameters):
             packs = sum(parameter.numel() for parameter in parameters) <= _PACKED_PARAMETERS

@@ -17,6 +17,7 @@ AFTER_ATTENTION = {
     "distilbert": ".sa_layer_norm",
 }
 _STOCK = ("transformers.", "torch.nn.", "peft.")
+_HARMLESS_HOOKS = ("transformers.", "hf_incremental.heads.", __name__)
 
 
 def first_token_only(model: Any, training: bool) -> Callable[[], AbstractContextManager[None]] | None:
@@ -34,13 +35,19 @@ def first_token_only(model: Any, training: bool) -> Callable[[], AbstractContext
     return partial(_cutting, model, found[-1], training) if found else None
 
 
+def _is_watched(modules: list[nn.Module]) -> bool:
+    """Whether a hook of the user's, or β's, could see the other tokens. Transformers' own wait for a request."""
+    hooks = (hook for one in modules for hook in (*one._forward_hooks.values(), *one._forward_pre_hooks.values()))
+    return not all(str(getattr(hook, "__module__", "")).startswith(_HARMLESS_HOOKS) for hook in hooks)
+
+
 @contextmanager
 def _cutting(model: Any, module: nn.Module, training: bool) -> Iterator[None]:
-    cuts = False
+    cuts, inner = False, list(model.modules())[1:]
 
     def begin(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
         nonlocal cuts
-        cuts = not (kwargs.get("output_hidden_states") or model.config.output_hidden_states)
+        cuts = not (kwargs.get("output_hidden_states") or model.config.output_hidden_states or _is_watched(inner))
 
     def end(*_: Any) -> None:
         nonlocal cuts

@@ -11,7 +11,7 @@ import torch
 from hf_incremental.errors import DataError
 from hf_incremental.rows.collation import LABEL_KEYS, Collation, Collator, plain
 from hf_incremental.rows.encoding import Encoder
-from hf_incremental.rows.media import Media, image_identity
+from hf_incremental.rows.media import Media
 from hf_incremental.rows.padding import IGNORED, MASK, Batch, Padding, token_identity
 from hf_incremental.rows.sources import SCAN_ROWS, Record, Source
 from hf_incremental.rows.tokens import TokenStore
@@ -80,12 +80,6 @@ class DatasetRows(Source):
             for record, item in zip(records, self._items(positions), strict=True):
                 record.update({name: item[column] for name, column in names})
         return records
-
-    @cached_property
-    def identities(self) -> list[bytes]:
-        if self.media.kind != "image":
-            return super().identities
-        return [image_identity(self.media.cells([position])[0]) for position in range(len(self))]
 
     def decoded(self, kind: str, files: Sequence[bytes]) -> list[Batch]:
         return self.media.inputs(kind, files)
@@ -171,7 +165,10 @@ def _aligns(tokens: Any, words: Any) -> bool:
 
 
 def _undecoded(dataset: Any) -> Any:
-    """`datasets` needs torchcodec to decode audio, and the bytes are enough here."""
+    """Raw images and audio as they are stored. `datasets` needs torchcodec for audio, and the bytes are enough here."""
+    is_arrays = isinstance(dataset, datasets.Dataset) and dataset.format["type"] not in (None, "custom")
+    if is_arrays and isinstance(dataset.features.get("image"), datasets.Image):
+        dataset = dataset if "pixel_values" in dataset.features else dataset.with_format(None)
     if isinstance(dataset, datasets.Dataset) and dataset.format["type"] is None:
         feature = dataset.features.get("audio")
         if isinstance(feature, datasets.Audio) and feature.decode:

@@ -1,6 +1,5 @@
 """Images and audio as the bytes that a checkpoint stores, and back to model inputs."""
 
-import hashlib
 import io
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -29,23 +28,20 @@ class Media:
         if not found and collation.encoder and not collation.encoder.is_text:
             found, self._transformed = [(collation.encoder.columns[0],) * 2], False
         self.column: str
-        self.kind: str
-        self.column, self.kind = found[0] if len(found) == 1 and "input_ids" not in collation.inputs else ("", "")
+        self.column, self._kind = found[0] if len(found) == 1 and "input_ids" not in collation.inputs else ("", "")
 
     def records(self, positions: Sequence[int]) -> list[Record]:
-        return [{self.kind: _content(cell)} for cell in self.cells(positions)]
-
-    def cells(self, positions: Sequence[int]) -> list[Any]:
-        """Before any transform, and undecoded where the data set has them so."""
         source = self._dataset
-        if isinstance(source, datasets.Dataset) and isinstance(source.features.get(self.column), KINDS[self.kind]):
-            return source.with_format("arrow", columns=[self.column])[list(positions)][self.column].to_pylist()
-        return [source[position][self.column] for position in positions]
+        if isinstance(source, datasets.Dataset) and isinstance(source.features.get(self.column), KINDS[self._kind]):
+            cells = source.with_format("arrow", columns=[self.column])[list(positions)][self.column].to_pylist()
+        else:
+            cells = [source[position][self.column] for position in positions]
+        return [{self._kind: _content(cell)} for cell in cells]
 
     def inputs(self, kind: str, contents: Sequence[bytes]) -> list[Batch]:
         """Stored rows go the way that the new ones do: through the data set's transform, or else the processor."""
         cells = [{"bytes": content, "path": None} for content in contents]
-        if not (self._transformed and kind == self.kind):
+        if not (self._transformed and kind == self._kind):
             if self._processor is None:
                 raise DataError(f"The checkpoint's replay rows hold {kind} files. Pass the `processing_class`.")
             return split(Encoder(self._model, self._processor, (kind,))([{kind: cell} for cell in cells]))
@@ -54,12 +50,6 @@ class Media:
         rows = datasets.Dataset.from_dict(columns, self._dataset.features)
         rows.set_transform(self._dataset.format["format_kwargs"]["transform"], self._dataset.format["columns"])
         return split(self._collation.model_inputs(rows.__getitems__(list(range(len(cells))))))
-
-
-def image_identity(cell: Any) -> bytes:
-    """From the pixels, which are the same in any lossless form, and quicker to get than the model's inputs."""
-    image = open_image(cell)
-    return hashlib.sha256(repr(image.size).encode() + image.tobytes()).digest()[:16]
 
 
 def _content(cell: Any) -> bytes:

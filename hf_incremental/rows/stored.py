@@ -7,7 +7,7 @@ import datasets
 import numpy as np
 import torch
 
-from hf_incremental.rows.media import KINDS, image_identity
+from hf_incremental.rows.media import KINDS
 from hf_incremental.rows.padding import Batch, length, token_identity
 from hf_incremental.rows.sources import Record, Source
 
@@ -34,11 +34,9 @@ class StoredRows(Source):
 
     @cached_property
     def identities(self) -> list[bytes]:
-        if all(record.get("input_ids") for record in self._records):
-            return [token_identity(record["input_ids"]) for record in self._records]
-        if all(record.get("image") for record in self._records):
-            return [image_identity({"bytes": record["image"], "path": None}) for record in self._records]
-        return super().identities
+        if not all(record.get("input_ids") for record in self._records):
+            return super().identities
+        return [token_identity(record["input_ids"]) for record in self._records]
 
     def batch(self, positions: Sequence[int]) -> Batch:
         return self.padding.join(self.unpadded(positions))

@@ -14,6 +14,7 @@ from transformers import Trainer, TrainingArguments
 from hf_incremental.quick import Shortcuts
 from hf_incremental.rows.padding import IGNORED
 from hf_incremental.rows.sweep import similar_lengths
+from hf_incremental.sharding import is_sharded
 from hf_incremental.tasks import RowTask, task_type
 from hf_incremental.trainer.loaders import Positions
 from hf_incremental.trainer.tuning import replaced
@@ -34,13 +35,10 @@ class Evaluating:
     def _is_stock(self, method: str) -> bool:
         return getattr(type(self), method) is getattr(Trainer, method)
 
-    def _shortcuts(self, training: bool, outputs_only: bool = True) -> Shortcuts:
-        return Shortcuts(self.model, training, outputs_only and self._is_stock("compute_loss"))
-
     def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
         step, rows = self.prediction_step, getattr(dataloader, "dataset", None)
         if not self.args.torch_compile:
-            step = partial(_within, self._shortcuts(False, self._is_stock("prediction_step")), step)
+            step = partial(_within, Shortcuts(self.model, training=False), step)
         size, device = self.args.per_device_eval_batch_size, self.args.device
         if isinstance(rows, Positions) and self._may_sort(rows):
             # The user's size bounds the memory, which on a CPU matters only to one who has lowered it.
@@ -60,7 +58,8 @@ class Evaluating:
         own_steps = self.compute_loss_func or not (self._is_stock("compute_loss") and self._is_stock("prediction_step"))
         watched = args.include_for_metrics or args.batch_eval_metrics or not args.eval_do_concat_batches
         per_token = config.output_hidden_states or config.output_attentions or config.is_encoder_decoder
-        fits = isinstance(task_type(self.model), RowTask) and bool(rows.lengths.all())
+        # Each pass of a sharded model needs all processes, and they would make different numbers of passes.
+        fits = isinstance(task_type(self.model), RowTask) and bool(rows.lengths.all()) and not is_sharded(self.model)
         return fits and not (own_steps or watched or per_token or args.dataloader_num_workers)
 
 

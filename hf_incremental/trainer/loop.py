@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from hf_incremental.errors import IncrementalError
+from hf_incremental.quick import Shortcuts
 from hf_incremental.rows.padding import IGNORED
 from hf_incremental.trainer.finetune import FinetuneTask
 from hf_incremental.trainer.head_task import HeadTask
@@ -41,11 +42,9 @@ class Loop:
         self._finite = FiniteLoss()
         self._parts: deque[_Part] = deque()
         self._part: _Part | None = None
-        args, shutoff = trainer.args, task.protection.shutoff
-        self._shortcuts: Any = nullcontext
-        if not (args.torch_compile or trainer.accelerator.is_fsdp2):
-            # β is a mean over all tokens.
-            self._shortcuts = trainer._shortcuts(training=True, outputs_only=not shutoff or shutoff.hard)
+        # These wrap the model only once the loop has begun.
+        is_wrapped = trainer.args.torch_compile or trainer.accelerator.is_fsdp2
+        self._shortcuts: Any = nullcontext if is_wrapped else Shortcuts(task.model, training=True)
 
     @contextmanager
     def installed(self) -> Iterator[None]:

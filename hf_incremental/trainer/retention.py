@@ -88,6 +88,8 @@ class Retention:
         trained = {*training.rows.identities, *beside(training, buffer.replayed).rows.identities}
         fair = [position for position, key in enumerate(rows.rows.identities) if key not in trained]
         self._left_out = len(rows) - len(fair)
+        if not fair:
+            logger.warning("All evaluation rows are also trained on, so the task's own figures leave them out.")
         # Labels that are still to be learned are not scored.
         known = {*self._old, *training.labels()}
         rows.targets = [kind.within(target, known) for target in rows.targets]

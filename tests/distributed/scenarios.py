@@ -70,7 +70,8 @@ def classifier(place):
     """One trainer, which evaluates first. The last step of each task has one row."""
     model, config = tiny.classifier(**NO_DROPOUT), {"protect": "shutoff", "alpha": 0.3, "shutoff_share": 0.5}
     options = {"eval_dataset": tiny.rows(FIRST + SECOND, 3, seed=5)}
-    trainer = place.trainer(model, tiny.rows(FIRST, 11), config, options, gradient_accumulation_steps=2)
+    args = {"gradient_accumulation_steps": 2, "eval_strategy": "epoch", "per_device_eval_batch_size": 3}
+    trainer = place.trainer(model, tiny.rows(FIRST, 11), config, options, **args)
     trainer.predict(tiny.rows(FIRST, 2).remove_columns("label"))
     trainer.train()
     trainer.train_dataset = tiny.rows(SECOND, 18).select(range(35))

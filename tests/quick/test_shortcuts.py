@@ -10,9 +10,11 @@ import torch
 import transformers
 from torch import nn
 from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
+from hf_incremental.heads.linear import head_inputs
 from hf_incremental.quick import Shortcuts, products, quickly
 from hf_incremental.quick.first_token import AFTER_ATTENTION
 from hf_incremental.quick.kernels import CHANNELS_LAST, Kernels
@@ -61,11 +63,17 @@ def close(found, expected, tolerance=1e-4):
 
 def last_widths(model, batch, **options):
     """How many tokens the last feed-forward layer sees under the shortcuts."""
-    seen = []
-    layer = [one for one in model.modules() if isinstance(one, nn.Linear) and one.out_features == 64][-1]
-    with layer.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].shape[1])), quickly(model):
+    widths = []
+
+    class Watch(TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            if function is functional.linear and len(args[1]) == 64:
+                widths.append(args[0].shape[1])
+            return function(*args, **(kwargs or {}))
+
+    with quickly(model), Watch():
         model(**batch, **options)
-    return seen
+    return widths[-1:]
 
 
 @pytest.mark.parametrize("kind", AFTER_ATTENTION)
@@ -92,6 +100,10 @@ def test_whoever_may_read_the_other_tokens_gets_them():
     model, batch = tiny.classifier().eval(), texts()
     length = batch["input_ids"].shape[1]
     assert last_widths(model, batch, output_hidden_states=True) == [length]
+    with model.bert.encoder.register_forward_hook(lambda *_: None):
+        assert last_widths(model, batch) == [length]
+    with head_inputs(model):
+        assert last_widths(model, batch) == [1]
     with quickly(model):
         model(**batch)
         assert model.bert(**batch).last_hidden_state.shape[1] == length

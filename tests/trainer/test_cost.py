@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from hf_incremental import IncrementalTrainer
 from hf_incremental.checkpoint.locate import attached
+from hf_incremental.protect.activations import Activations
 from hf_incremental.replay import schedule
 from hf_incremental.rows import DatasetRows, tokens
 from hf_incremental.trainer import evaluation, retention
@@ -154,3 +155,15 @@ def test_many_rows_set_aside_are_sampled_unless_a_limit_is_stated(make_trainer, 
         sizes.append([score["rows"] for score in trainer.history[-1]["retention"]["scores"]])
     assert sizes[0] == [5, 1]
     assert sizes[1][0] == 10
+
+
+def test_beta_sees_every_token(make_trainer, first_task, monkeypatch):
+    widths, watch = set(), Activations._weights_of
+
+    def noted(self, values, is_source):
+        widths.update(values.shape[1:-1])
+        return watch(self, values, is_source)
+
+    monkeypatch.setattr(Activations, "_weights_of", noted)
+    make_trainer(tiny.load(first_task), tiny.rows(SECOND), {"protect": "shutoff"}).train()
+    assert min(widths) > 1

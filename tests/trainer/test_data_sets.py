@@ -7,8 +7,10 @@ from transformers import DataCollatorWithPadding, default_data_collator
 
 from hf_incremental import DataError, IncrementalTrainer
 from hf_incremental.checkpoint.locate import attached
+from hf_incremental.rows import DatasetRows
 from tests import tiny
 from tests.tiny import FIRST, SECOND
+from tests.trainer.test_task_types import image_model, pictures
 
 
 class TorchRows(torch.utils.data.Dataset):
@@ -166,3 +168,16 @@ def test_roberta_is_cut_at_its_real_length(make_trainer):
     trainer = make_trainer(tiny.classifier("roberta"), tiny.rows(FIRST).add_item({"text": "a " * 99, "label": "boat"}))
     trainer.train()
     assert trainer.history[0]["rows"] == 91
+
+
+@pytest.mark.parametrize("form", ["numpy", "torch"])
+def test_raw_images_in_an_array_format(form):
+    (model, processor), rows = image_model("resnet"), pictures(["red", "green"])
+    plain, formatted = (DatasetRows(one, model, processor) for one in (rows, rows.with_format(form)))
+    assert (formatted.identities, formatted.labels) == (plain.identities, plain.labels)
+
+
+def test_evaluation_rows_that_are_all_trained_on_are_named(make_trainer, caplog):
+    rows = tiny.rows(tiny.FIRST)
+    make_trainer(tiny.classifier(), rows, trainer_kwargs={"eval_dataset": rows}).train()
+    assert "All evaluation rows are also trained on" in caplog.text
