@@ -32,7 +32,7 @@ def run(arguments: argparse.Namespace, results: TextIO) -> None:
             for chunk in chunks:
                 if chunk.inputs:
                     rows = DatasetRows(chunk.inputs, model, processor)
-                    writer.write(chunk, *zip(*answers(rows, None), strict=True))
+                    writer.write(chunk, *zip(*answers(rows), strict=True))
                     cut += rows.cut
                 else:
                     writer.write(chunk, [])

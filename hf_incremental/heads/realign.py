@@ -80,7 +80,7 @@ def _fit_softmax(
         bias.grad = errors.mean(0)
         optimizer.param_groups[0]["lr"] = LEARNING_RATE * (1 - step / steps)
         optimizer.step()
-    return weight.detach(), bias.detach()
+    return weight, bias
 
 
 def _constant_direction(statistics: LabelStatistics) -> Tensor:

@@ -12,28 +12,26 @@ from hf_incremental.tasks import RowTask, task_type
 from hf_incremental.tasks.tagging import OUTSIDE, Tagging, unpadded
 
 NEW_TOKENS = 128
-Answerer = Callable[[DatasetRows, str | None], list[Any]]
-"""From rows and the name of a progress bar, each row's prediction and score."""
+Answerer = Callable[[DatasetRows], list[Any]]
+"""Gives each row's prediction and score."""
 
 
 def answerer(model: Any, threshold: float | None = None, rough: bool = False) -> Answerer:
     """With `rough`, a classifier may use bfloat16."""
     kind = task_type(model)
     if isinstance(kind, Tagging):
-        return lambda rows, progress: _tags(model, rows, threshold, progress)
+        return lambda rows: _tags(model, rows, threshold)
     if isinstance(kind, RowTask):
         return RowAnswers(model, kind, threshold, rough)
     if kind.flag == "masked-lm":
         raise IncrementalError("A masked language model predicts nothing for a whole row. Use `evaluate` for its loss.")
-    return lambda rows, progress: for_each_row(model, rows, partial(_generated, model, rows), progress)
+    return lambda rows: for_each_row(model, rows, partial(_generated, model, rows))
 
 
-def _tags(model: Any, rows: DatasetRows, threshold: float | None, progress: str | None) -> list[Any]:
+def _tags(model: Any, rows: DatasetRows, threshold: float | None) -> list[Any]:
     """A tag for each word, up to the model's length limit. A word without tokens is outside any entity."""
     names = Tagging().names(model)
-    tokens = for_each_row(
-        model, rows, lambda batch: unpadded(model(**batch)["logits"].float().softmax(-1), batch), progress
-    )
+    tokens = for_each_row(model, rows, lambda batch: unpadded(model(**batch)["logits"].float().softmax(-1), batch))
     found = []
     for starts, probabilities in zip(rows.word_ids() or (), tokens, strict=True):
         scores, ids = (values.tolist() for values in probabilities.max(1))

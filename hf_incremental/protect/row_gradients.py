@@ -113,9 +113,9 @@ def _add_product(total: Tensor, product: Product) -> None:
     elif total.is_cpu and rows * total.numel() > _CHUNK_VALUES["cpu"]:
         # One row's gradient stays in the cache, where a tensor of all rows' would not.
         left, right = (left, right) if positions > _FEW_POSITIONS else (left.float(), right.float())
-        height = _fitting(total, width)
+        height, right = _fitting(total, width), right.contiguous()
         for band, columns in zip(total.split(height), left.mT.split(height, 1), strict=True):
-            for row_left, row_right in zip(columns.contiguous(), right.contiguous().mT, strict=True):
+            for row_left, row_right in zip(columns.contiguous(), right.mT, strict=True):
                 gradient = linear(row_left, row_right).float()
                 band.addcmul_(gradient, gradient)
     else:

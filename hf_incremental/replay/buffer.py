@@ -14,7 +14,7 @@ from hf_incremental.replay.candidates import Reading, groups_of, read
 from hf_incremental.replay.default_mix import CoreAndBorder
 from hf_incremental.replay.selection import Candidates, Selection
 from hf_incremental.rows import StoredRows
-from hf_incremental.rows.chances import shuffled
+from hf_incremental.rows.chances import shuffled, turns
 from hf_incremental.rows.collation import Collator
 from hf_incremental.rows.padding import split
 from hf_incremental.rows.sources import Record
@@ -93,14 +93,11 @@ class ReplayBuffer:
     def rest_all_but(self, count: int, labels: set[str], seed: int) -> None:
         """Keep `count` rows of one label each in play, evenly over the labels, so that a task's cost does not follow
         the history. All rows stay in play that must compete for places: those of `labels`, and those over budget."""
-        sizes, turns = Counter(record["label"] for record in self.replayed + self.held), Counter[str]()
-        queue: list[tuple[int, int, int]] = []
-        for position in shuffled(len(self.replayed), seed):
-            label = self.replayed[position]["label"]
-            if label not in labels and sizes[label] <= self.selection.per_label:
-                turns[label] += 1
-                queue.append((turns[label], len(queue), position))
-        resting = {position for *_, position in sorted(queue)[count:]}
+        sizes = Counter(record["label"] for record in self.replayed + self.held)
+        free = {label for label, size in sizes.items() if label not in labels and size <= self.selection.per_label}
+        order = [at for at in shuffled(len(self.replayed), seed) if self.replayed[at]["label"] in free]
+        turn = dict(zip(order, turns(self.replayed[at]["label"] for at in order), strict=True))
+        resting = set(sorted(order, key=turn.__getitem__)[count:])
         self.resting = [record for at, record in enumerate(self.replayed) if at in resting]
         self.replayed = [record for at, record in enumerate(self.replayed) if at not in resting]
 
@@ -156,12 +153,9 @@ class ReplayBuffer:
 
     def _trim_held(self, groups: list[int], limit: int) -> Counter[int]:
         """Tasks take turns at each group's places. Returns how many places are then taken."""
-        seen, turns = Counter[tuple[int, int]](), []
-        for index, (group, record) in enumerate(zip(groups, self.held, strict=True)):
-            turns.append((seen[group, record["task"]], index))
-            seen[group, record["task"]] += 1
+        turn = turns(zip(groups, (record["task"] for record in self.held), strict=True))
         taken, kept = Counter[int](), []
-        for _, index in sorted(turns):
+        for index in sorted(range(len(turn)), key=turn.__getitem__):
             if groups[index] >= 0 and taken[groups[index]] < limit:
                 taken[groups[index]] += 1
                 kept.append(index)

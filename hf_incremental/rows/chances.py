@@ -1,8 +1,10 @@
 """Make passes over rows, and samples of them, repeatable."""
 
 import random
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Iterator
 from contextlib import contextmanager
+from itertools import count as counting
 
 import numpy as np
 import torch
@@ -34,3 +36,9 @@ def sampled(count: int, limit: int) -> list[int]:
 def shuffled(count: int, seed: int = 0) -> list[int]:
     """The positions below `count`, in an order that depends on the seed alone."""
     return torch.randperm(count, generator=torch.Generator().manual_seed(seed)).tolist()
+
+
+def turns(groups: Iterable[Hashable]) -> list[int]:
+    """For each item, how many before it are of its group. In that order, the groups take turns."""
+    counters: dict[Hashable, Iterator[int]] = defaultdict(counting)
+    return [next(counters[group]) for group in groups]

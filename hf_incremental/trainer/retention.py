@@ -1,7 +1,6 @@
 """How well old and new tasks do, before and after a task, on rows that were not trained on."""
 
 import logging
-from collections import Counter
 from collections.abc import Sequence
 from functools import reduce
 from typing import Any
@@ -12,6 +11,7 @@ from hf_incremental.errors import IncrementalError
 from hf_incremental.metrics.transfer import SET_ASIDE
 from hf_incremental.replay.buffer import ReplayBuffer, beside
 from hf_incremental.rows import Source
+from hf_incremental.rows.chances import turns
 from hf_incremental.rows.sources import Record
 from hf_incremental.rows.streams import content_of
 from hf_incremental.tasks import Labelled
@@ -29,11 +29,9 @@ def _some_of(held: list[Record]) -> list[Record]:
     """Tasks take turns, so that each has rows, and a task's rows are among those that it had before."""
     if len(held) <= MEASURED_ROWS:
         return held
-    turns, ranks = Counter[int](), {}
     # By content, since the rows stand in the order of the user's file, and that is often the labels'.
-    for position in sorted(range(len(held)), key=lambda at: content_of(held[at])):
-        turns[held[position]["task"]] += 1
-        ranks[position] = turns[held[position]["task"]]
+    order = sorted(range(len(held)), key=lambda at: content_of(held[at]))
+    ranks = dict(zip(order, turns(held[at]["task"] for at in order), strict=True))
     last = sorted(ranks.values())[:MEASURED_ROWS][-1]
     return [record for position, record in enumerate(held) if ranks[position] <= last]
 
