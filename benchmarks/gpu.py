@@ -19,9 +19,9 @@ import transformers
 from transformers import Trainer, TrainerCallback, TrainingArguments
 
 from hf_incremental import FisherShutoffCallback, IncrementalTrainer, attach_ssfn_head
-from hf_incremental.protect.importance import Importance
-from hf_incremental.protect.squared_gradients import squared_gradients
-from hf_incremental.rows import sweep
+from hf_incremental.data import inference_batches
+from hf_incremental.strategies.fisher.importance import Importance
+from hf_incremental.strategies.fisher.squared_gradients import squared_gradients
 from hf_incremental.tasks import labelled, rows_of
 
 ON_GPU = torch.cuda.is_available()
@@ -140,7 +140,7 @@ def fisher(case: Case) -> Iterator[str]:
         squared_gradients(model, rows, lambda _, batch: rows.losses(model, batch), range(len(rows)), case.rows)
 
     def plain() -> None:
-        for _, batch in sweep(model, rows, max_rows=case.rows):
+        for _, batch in inference_batches(model, rows, max_rows=case.rows):
             with torch.autocast(DEVICE.type, torch.bfloat16, ON_GPU):
                 rows.losses(model, batch).sum().backward()
         model.zero_grad()
@@ -158,7 +158,7 @@ def ssfn(case: Case, count: int) -> Iterator[str]:
 
     def encode() -> None:
         with trainer.accelerator.autocast():
-            for _, batch in sweep(model, source):
+            for _, batch in inference_batches(model, source):
                 model.features(**batch)
 
     (_, base, _), (_, seconds, peak) = measured(encode), measured(trainer.train)

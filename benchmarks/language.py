@@ -13,8 +13,8 @@ from datasets import Dataset
 from transformers import AutoModelForCausalLM, AutoTokenizer, PrinterCallback, Trainer, TrainingArguments
 
 from hf_incremental import IncrementalConfig, IncrementalTrainer
+from hf_incremental.backend.products import bfloat16_is_native
 from hf_incremental.cli.training_flags import DEFAULTS, LANGUAGE_BATCH_ROWS
-from hf_incremental.quick.products import bfloat16_is_native
 
 MODEL = "distilbert/distilgpt2"
 BLOCK = 128

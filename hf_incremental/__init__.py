@@ -13,44 +13,44 @@ if TYPE_CHECKING:
     from hf_incremental.edit.labels import rename_label, retire_label  # noqa: F401
     from hf_incremental.edit.sums import forget_rows, merge_models  # noqa: F401
     from hf_incremental.errors import CheckpointError, DataError, IncrementalError  # noqa: F401
-    from hf_incremental.heads.linear import add_labels  # noqa: F401
-    from hf_incremental.metrics.transfer_modules import (  # noqa: F401
+    from hf_incremental.evaluation.transfer_modules import (  # noqa: F401
         AverageAccuracy,
         BackwardTransfer,
         Forgetting,
         ForwardTransfer,
     )
-    from hf_incremental.protect.fisher import compute_fisher  # noqa: F401
-    from hf_incremental.protect.shutoff import FisherShutoffCallback  # noqa: F401
-    from hf_incremental.protect.step_size import StepSizeCallback  # noqa: F401
-    from hf_incremental.replay.border_control import BorderControl  # noqa: F401
-    from hf_incremental.replay.buffer import ReplayBuffer  # noqa: F401
-    from hf_incremental.replay.fdr import FractionalDataRetention  # noqa: F401
+    from hf_incremental.head import add_labels  # noqa: F401
     from hf_incremental.ssfn.classifier import SSFNClassifier  # noqa: F401
     from hf_incremental.ssfn.model import attach_ssfn_head  # noqa: F401
+    from hf_incremental.strategies.fisher.diagonal import compute_fisher  # noqa: F401
+    from hf_incremental.strategies.replay.border_control import BorderControl  # noqa: F401
+    from hf_incremental.strategies.replay.buffer import ReplayBuffer  # noqa: F401
+    from hf_incremental.strategies.replay.fdr import FractionalDataRetention  # noqa: F401
+    from hf_incremental.strategies.shutoff.callback import FisherShutoffCallback  # noqa: F401
+    from hf_incremental.strategies.shutoff.step_size import StepSizeCallback  # noqa: F401
     from hf_incremental.trainer.trainer import IncrementalTrainer, IncrementalTrainerMixin  # noqa: F401
 
 # Imported on first use, so that the command can answer `--help` without loading torch.
 _MODULES = {
-    "AverageAccuracy": "metrics.transfer_modules",
-    "BackwardTransfer": "metrics.transfer_modules",
-    "BorderControl": "replay.border_control",
+    "AverageAccuracy": "evaluation.transfer_modules",
+    "BackwardTransfer": "evaluation.transfer_modules",
+    "BorderControl": "strategies.replay.border_control",
     "CheckpointError": "errors",
     "DataError": "errors",
-    "FisherShutoffCallback": "protect.shutoff",
-    "Forgetting": "metrics.transfer_modules",
-    "ForwardTransfer": "metrics.transfer_modules",
-    "FractionalDataRetention": "replay.fdr",
+    "FisherShutoffCallback": "strategies.shutoff.callback",
+    "Forgetting": "evaluation.transfer_modules",
+    "ForwardTransfer": "evaluation.transfer_modules",
+    "FractionalDataRetention": "strategies.replay.fdr",
     "IncrementalConfig": "config",
     "IncrementalError": "errors",
     "IncrementalTrainer": "trainer.trainer",
     "IncrementalTrainerMixin": "trainer.trainer",
-    "ReplayBuffer": "replay.buffer",
+    "ReplayBuffer": "strategies.replay.buffer",
     "SSFNClassifier": "ssfn.classifier",
-    "StepSizeCallback": "protect.step_size",
-    "add_labels": "heads.linear",
+    "StepSizeCallback": "strategies.shutoff.step_size",
+    "add_labels": "head",
     "attach_ssfn_head": "ssfn.model",
-    "compute_fisher": "protect.fisher",
+    "compute_fisher": "strategies.fisher.diagonal",
     "forget_rows": "edit.sums",
     "load_adapter": "checkpoint.adapters",
     "merge_models": "edit.sums",

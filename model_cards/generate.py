@@ -7,7 +7,7 @@ import pandas as pd
 
 from hf_incremental.cli import main as command
 from hf_incremental.hub.card import model_card
-from hf_incremental.hub.parcel import Parcel
+from hf_incremental.hub.upload import Upload
 
 HERE = Path(__file__).parent
 DATA = HERE.parent / "examples" / "data"
@@ -22,7 +22,7 @@ def card_of(method: str, scratch: Path) -> str:
         files = ["--train", DATA / f"task{task}.csv", "--eval", test, "--output", folder]
         if command(list(map(str, ["learn", "--model", folder if task > 1 else ENCODER, "--method", method, *files]))):
             raise SystemExit(f"Task {task} failed.")
-    return model_card(Parcel(folder), f"example/intents-{method}", [], {}, f"task-{len(TASKS)}")
+    return model_card(Upload(folder), f"example/intents-{method}", [], {}, f"task-{len(TASKS)}")
 
 
 def main() -> None:

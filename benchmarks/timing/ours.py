@@ -11,11 +11,11 @@ from transformers import Trainer, TrainerCallback
 
 import hf_incremental
 from hf_incremental import FisherShutoffCallback, IncrementalConfig, IncrementalTrainer, compute_fisher
+from hf_incremental.backend.fast_path import fast_inference
 from hf_incremental.cli.models import ModelSource
-from hf_incremental.quick import quickly
-from hf_incremental.replay.default_mix import CoreAndBorder
-from hf_incremental.replay.selection import Candidates
-from hf_incremental.rows import sweep
+from hf_incremental.data import inference_batches
+from hf_incremental.strategies.replay.default_mix import CoreAndBorder
+from hf_incremental.strategies.replay.selection import Candidates
 from hf_incremental.tasks import rows_of
 from timing.job import Figures, now, timed
 from timing.peers import INVERSE_PENALTY
@@ -55,8 +55,8 @@ def task(
 
 def _features(model: Any, processor: Any, rows: str, bf16: bool) -> tuple[torch.Tensor, Figures]:
     source, found = rows_of(model, dataset(rows), processor), {}
-    with timed() as figures, torch.autocast(model.device.type, torch.bfloat16, bf16), quickly(model):
-        for positions, batch in sweep(model, source):
+    with timed() as figures, torch.autocast(model.device.type, torch.bfloat16, bf16), fast_inference(model):
+        for positions, batch in inference_batches(model, source):
             found[positions] = model.features(**batch).cpu()
     return torch.cat(list(found.values()))[torch.cat(list(found)).argsort()], figures
 

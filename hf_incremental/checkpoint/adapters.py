@@ -11,7 +11,14 @@ from transformers.utils.hub import cached_file, resolve_revision
 
 from hf_incremental.architecture import unwrapped
 from hf_incremental.checkpoint.containment import check_folder, check_model
-from hf_incremental.checkpoint.layout import ADAPTER_CONFIG, ADAPTER_WEIGHTS, MARK, holds_adapter, read_json, record_in
+from hf_incremental.checkpoint.layout import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    STATE_ID,
+    holds_adapter,
+    read_json,
+    record_in,
+)
 from hf_incremental.checkpoint.locate import ORIGIN
 from hf_incremental.checkpoint.notes import note_on
 from hf_incremental.checkpoint.publish import current_version
@@ -116,7 +123,7 @@ class _Adapter:
         if not base:
             raise CheckpointError(f"The adapter {self._place} names no base model. Name one with `base_model`.")
         is_path = Path(base).exists() or Path(base).is_absolute()
-        if is_path and base != note_on(self.record.get(MARK)).get("base"):
+        if is_path and base != note_on(self.record.get(STATE_ID)).get("base"):
             raise CheckpointError(
                 f"The adapter {self._place} names the local folder {base} as its base model, and was not saved here. "
                 "If that folder is the right one, name it with `base_model`."
@@ -144,8 +151,8 @@ class _Adapter:
         elif (outputs := self._outputs()) and outputs != config.num_labels:
             config.num_labels = outputs
         restore_settings(config, self.record)
-        if MARK in self.record:
-            setattr(config, MARK, self.record[MARK])
+        if STATE_ID in self.record:
+            setattr(config, STATE_ID, self.record[STATE_ID])
         return config
 
     def _outputs(self) -> int | None:

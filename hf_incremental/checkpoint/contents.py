@@ -10,13 +10,13 @@ import torch
 from pyarrow import compute, parquet
 from torch import Tensor
 
-from hf_incremental.heads.linear import find_head
-from hf_incremental.heads.statistics import DIRECTIONS
-from hf_incremental.protect.channels import MAX_CHANNELS, site_limits
-from hf_incremental.protect.veto import PREFIX, Veto
-from hf_incremental.rows.media import KINDS
-from hf_incremental.rows.padding import IGNORED
-from hf_incremental.rows.stored import NOTES
+from hf_incremental.data.media import KINDS
+from hf_incremental.data.padding import IGNORED
+from hf_incremental.data.stored import NOTES
+from hf_incremental.head import find_head
+from hf_incremental.strategies.alignment.statistics import DIRECTIONS
+from hf_incremental.strategies.veto.channels import MAX_CHANNELS, site_limits
+from hf_incremental.strategies.veto.veto import PREFIX, Veto
 from hf_incremental.tasks import TASK_TYPES
 
 _TOKEN_TARGETS = ("token-classification", "causal-lm", "masked-lm")

@@ -43,6 +43,6 @@ def _fits(value: Any, form: Any) -> bool:
 
 def _agrees(entry: dict[str, Any], number: int) -> bool:
     """A task scores no later task, and a figure comes with its number of rows."""
-    scores, figures = entry.get("retention", {}).get("scores", ()), entry.get("evaluation", {}).keys()
-    counted = "rows" in figures or figures.isdisjoint(("accuracy", "f1", "loss"))
+    scores, metrics = entry.get("retention", {}).get("scores", ()), entry.get("evaluation", {}).keys()
+    counted = "rows" in metrics or metrics.isdisjoint(("accuracy", "f1", "loss"))
     return counted and all(0 <= score["task"] <= number for score in scores)

@@ -11,7 +11,7 @@ from transformers.utils.hub import cached_file, resolve_revision
 
 from hf_incremental.architecture import unwrapped
 from hf_incremental.checkpoint.containment import check_folder
-from hf_incremental.checkpoint.layout import ADAPTER_CONFIG, CONFIG, MARK, WITHOUT_ROWS, read_config
+from hf_incremental.checkpoint.layout import ADAPTER_CONFIG, CONFIG, STATE_ID, WITHOUT_ROWS, read_config
 from hf_incremental.checkpoint.lineage import descend, is_hub_id
 from hf_incremental.checkpoint.manifest import parse_manifest
 from hf_incremental.checkpoint.notes import note_on
@@ -21,14 +21,14 @@ from hf_incremental.checkpoint.state import FOLDER, MANIFEST, State
 from hf_incremental.checkpoint.wrapping import (
     adapter_record,
     has_adapter,
-    mark_adapter,
     name_outputs,
     pin_base,
+    record_in_adapter,
     restore_settings,
 )
+from hf_incremental.data.labels import model_labels
 from hf_incremental.errors import CheckpointError
-from hf_incremental.heads.linear import trained_outputs
-from hf_incremental.rows.labels import model_labels
+from hf_incremental.head import trained_outputs
 
 logger = logging.getLogger(__name__)
 
@@ -49,8 +49,8 @@ def attach(model: Any, state: State | None) -> None:
     """Let the state travel with the model object, to `save_model` and to the next trainer."""
     descend(model, state)
     setattr(unwrapped(model), _ATTRIBUTE, state)
-    setattr(model.config, MARK, state and state.id)
-    mark_adapter(model)
+    setattr(model.config, STATE_ID, state and state.id)
+    record_in_adapter(model)
 
 
 def attached(model: Any) -> State | None:
@@ -78,25 +78,25 @@ def find_state(
     """
     if source == "none":
         return None
-    record, own_mark = adapter_record(model), getattr(model.config, MARK, None)
-    mark = record.get(MARK, own_mark)
+    record, own_id = adapter_record(model), getattr(model.config, STATE_ID, None)
+    state_id = record.get(STATE_ID, own_id)
     if source is None:
-        if any(str(one).startswith(UNFINISHED) for one in (mark, own_mark)):
+        if any(str(one).startswith(UNFINISHED) for one in (state_id, own_id)):
             raise CheckpointError(
                 "These weights are from the middle of a task, so they have no incremental state. Load the model that "
                 "the task started from and pass `resume_from_checkpoint`, or set `incremental_state` to 'none'."
             )
         # An adapter that was loaded onto a model with a state brings its own.
-        if hasattr(unwrapped(model), _ATTRIBUTE) and mark == own_mark:
+        if hasattr(unwrapped(model), _ATTRIBUTE) and state_id == own_id:
             if state := attached(model):
                 state.check(model, "in memory")
             return state
-        if record and mark is None:
+        if record and state_id is None:
             return None
-        source = _adapter_origin(model, mark, near) if record else model.config.name_or_path
-        if mark is None and not (source and any(_state_folder(Path(source)).glob("*"))):
+        source = _adapter_origin(model, state_id, near) if record else model.config.name_or_path
+        if state_id is None and not (source and any(_state_folder(Path(source)).glob("*"))):
             return None
-    place, fetch = _open(os.fspath(source), mark, token, _ADVICE)
+    place, fetch = _open(os.fspath(source), state_id, token, _ADVICE)
     state = State.read(fetch, place)
     if record:
         name_outputs(model, state.labels)
@@ -108,10 +108,10 @@ def find_state(
         has_adapter(model)
         and not record
         and is_hub_id(source)
-        and (snapshot := _cached_snapshot(str(source), CONFIG, own_mark))
+        and (snapshot := _cached_snapshot(str(source), CONFIG, own_id))
     ):
         pin_base(model, snapshot.name)
-    if state.replay is None and str(mark).endswith(WITHOUT_ROWS):
+    if state.replay is None and str(state_id).endswith(WITHOUT_ROWS):
         logger.warning(f"{source} was published without its replay rows, so the next task cannot replay them.")
     return state
 
@@ -126,7 +126,7 @@ def _state_folder(folder: Path) -> Path:
     return folder if (folder / MANIFEST).exists() and folder.name == FOLDER else current_version(folder) / FOLDER
 
 
-def _open(name: str, mark: str | None, token: str | None, advice: str) -> tuple[str, Fetch]:
+def _open(name: str, state_id: str | None, token: str | None, advice: str) -> tuple[str, Fetch]:
     """How to call the state's folder in messages, and how to read its files."""
     if Path(name).is_dir():
         folder = _state_folder(Path(name))
@@ -136,7 +136,7 @@ def _open(name: str, mark: str | None, token: str | None, advice: str) -> tuple[
         raise CheckpointError(f"No folder {name} exists. {advice}")
     else:
         repository, _, revision = name.partition("@")
-        if not revision and (snapshot := _cached_snapshot(repository, CONFIG, mark)):
+        if not revision and (snapshot := _cached_snapshot(repository, CONFIG, state_id)):
             revision = snapshot.name
         place, commit = f"{name}/{FOLDER}", resolve_revision(repository, revision or None, token=token)
 
@@ -152,23 +152,26 @@ def _open(name: str, mark: str | None, token: str | None, advice: str) -> tuple[
     return place, fetch
 
 
-def _cached_snapshot(repository: str, config: str, mark: str | None) -> Path | None:
+def _cached_snapshot(repository: str, config: str, state_id: str | None) -> Path | None:
     """A model does not remember its revision, but loading it left that revision's configuration in the cache."""
     configs = Path(constants.HF_HUB_CACHE).glob(f"models--{repository.replace('/', '--')}/snapshots/*/{config}")
-    found = [path for path in configs if mark and read_config(path.parent).get(MARK) == mark]
+    found = [path for path in configs if state_id and read_config(path.parent).get(STATE_ID) == state_id]
     # Commits that only edit the card share a state. One whose state is cached also serves offline.
     found.sort(key=lambda path: ((path.parent / FOLDER / MANIFEST).exists(), path.lstat().st_mtime))
     return found[-1].parent if found else None
 
 
-def _adapter_origin(model: Any, mark: str | None, near: Iterable[Source | None]) -> Source:
+def _adapter_origin(model: Any, state_id: str | None, near: Iterable[Source | None]) -> Source:
     """PEFT keeps no trace of where an adapter came from, so it is looked for by its mark."""
     if origin := getattr(unwrapped(model), ORIGIN, None):
         return origin
-    for folder in filter(None, [*near, note_on(mark).get("folder")]):
-        if read_config(current_version(Path(folder))).get(MARK) == mark and _state_folder(Path(folder)).exists():
+    for folder in filter(None, [*near, note_on(state_id).get("folder")]):
+        if (
+            read_config(current_version(Path(folder))).get(STATE_ID) == state_id
+            and _state_folder(Path(folder)).exists()
+        ):
             return folder
-    if snapshot := _cached_snapshot("*", ADAPTER_CONFIG, mark):
+    if snapshot := _cached_snapshot("*", ADAPTER_CONFIG, state_id):
         return f"{snapshot.parents[1].name.removeprefix('models--').replace('--', '/')}@{snapshot.name}"
     raise CheckpointError(
         "This adapter has an incremental state, but PEFT does not record where an adapter was loaded from. Name its "

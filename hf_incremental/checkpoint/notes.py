@@ -12,22 +12,22 @@ from typing import Any
 
 from huggingface_hub import constants
 
-from hf_incremental.checkpoint.layout import ADAPTER_CONFIG, MARK, read_config, read_json
+from hf_incremental.checkpoint.layout import ADAPTER_CONFIG, STATE_ID, read_config, read_json
 
 
 def note_adapter(folder: Path) -> None:
     base = read_json(folder / ADAPTER_CONFIG).get("base_model_name_or_path")
-    path = _path(read_config(folder).get(MARK))
+    path = _path(read_config(folder).get(STATE_ID))
     # Without a note, loading asks for the folder or the base by name.
     with suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(json.dumps({"folder": str(folder.resolve()), "base": base}), encoding="utf-8")
 
 
-def note_on(mark: str | None) -> dict[str, Any]:
+def note_on(state_id: str | None) -> dict[str, Any]:
     """The `folder` and `base` of the adapter with this mark, if it was saved here."""
-    return read_json(_path(mark)) if mark else {}
+    return read_json(_path(state_id)) if state_id else {}
 
 
-def _path(mark: str | None) -> Path:
-    return Path(constants.HF_ASSETS_CACHE, "hf_incremental", hashlib.sha256(str(mark).encode()).hexdigest()[:16])
+def _path(state_id: str | None) -> Path:
+    return Path(constants.HF_ASSETS_CACHE, "hf_incremental", hashlib.sha256(str(state_id).encode()).hexdigest()[:16])

@@ -73,14 +73,14 @@ def publish(folder: Path, write: Callable[[Path], None], adapter: bool = False) 
     with reported(f"Saving to {folder} failed", "The folder's checkpoint, if any, is whole."):
         folder.mkdir(parents=True, exist_ok=True)
         with FileLock(folder / f"{HIDDEN}.lock"):
-            _sweep(folder)
+            _remove_stages(folder)
             stage = folder / f"{_STAGE}{uuid.uuid4().hex[:8]}"
             try:
                 stage.mkdir()
                 write(stage)
                 _commit(stage, folder)
             finally:
-                _sweep(folder)
+                _remove_stages(folder)
 
 
 def _commit(stage: Path, folder: Path) -> None:
@@ -140,7 +140,7 @@ def _flush(path: Path) -> None:
             os.close(descriptor)
 
 
-def _sweep(folder: Path) -> None:
+def _remove_stages(folder: Path) -> None:
     """Remove what saves have staged, unless it is the current checkpoint."""
     for stage in set(folder.glob(f"{_STAGE}*")) - {current_version(folder)}:
         shutil.rmtree(stage, ignore_errors=True)

@@ -18,9 +18,9 @@ from hf_incremental.checkpoint.fingerprint import matches
 from hf_incremental.checkpoint.layout import ADAPTER_WEIGHTS, WEIGHTS, holds_adapter
 from hf_incremental.checkpoint.manifest import FORMAT_VERSION, checksum, file_checksum, parse_manifest, sealed
 from hf_incremental.checkpoint.reporting import reported
+from hf_incremental.data.labels import model_labels
 from hf_incremental.errors import CheckpointError
-from hf_incremental.heads.linear import find_head
-from hf_incremental.rows.labels import model_labels
+from hf_incremental.head import find_head
 
 FOLDER = "incremental"
 MANIFEST = "manifest.json"

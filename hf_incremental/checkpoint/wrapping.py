@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from hf_incremental.architecture import unwrapped
-from hf_incremental.checkpoint.layout import ADAPTER_CONFIG, ADAPTER_WEIGHTS, MARK, RECORD, read_json, record_in
+from hf_incremental.checkpoint.layout import ADAPTER_CONFIG, ADAPTER_WEIGHTS, RECORD, STATE_ID, read_json, record_in
+from hf_incremental.data.labels import is_placeholder, model_labels
 from hf_incremental.errors import CheckpointError
-from hf_incremental.rows.labels import is_placeholder, model_labels
 
 
 def has_adapter(model: Any) -> bool:
@@ -22,7 +22,7 @@ def adapter_record(model: Any) -> dict[str, Any]:
     return next(filter(None, records), {})
 
 
-def mark_adapter(model: Any) -> None:
+def record_in_adapter(model: Any) -> None:
     """Copy the mark and labels to where PEFT's own `save_pretrained` keeps them."""
     for config in _own_configs(model):
         config.auto_mapping = (config.auto_mapping or {}) | {RECORD: _record(model)}
@@ -75,5 +75,5 @@ def write_adapter(model: Any, folder: Path) -> None:
 
 
 def _record(model: Any) -> dict[str, Any]:
-    kept = {key: getattr(model.config, key, None) for key in (MARK, "problem_type", "pad_token_id", "vocab_size")}
+    kept = {key: getattr(model.config, key, None) for key in (STATE_ID, "problem_type", "pad_token_id", "vocab_size")}
     return kept | {"architecture": type(unwrapped(model)).__name__, "labels": model_labels(model)}

@@ -8,8 +8,8 @@ from typing import Any
 from hf_incremental.cli.arguments import filled
 from hf_incremental.cli.summary import tell
 from hf_incremental.config import check_range
+from hf_incremental.data.collation import Collator
 from hf_incremental.files import ReadOptions, read_examples
-from hf_incremental.rows.collation import Collator
 from hf_incremental.tasks import LanguageTask, task_type
 from hf_incremental.tasks.texts import tokenized
 

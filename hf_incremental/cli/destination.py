@@ -12,8 +12,8 @@ from hf_incremental.checkpoint.publish import check_destination, current_version
 from hf_incremental.checkpoint.save import save_checkpoint
 from hf_incremental.checkpoint.state import FOLDER, MANIFEST, State
 from hf_incremental.checkpoint.wrapping import has_adapter
+from hf_incremental.data.digests import REMOVED
 from hf_incremental.errors import CheckpointError
-from hf_incremental.trainer.row_sets import REMOVED
 
 
 class Destination:

@@ -4,18 +4,18 @@ import argparse
 import json
 from typing import Any, TextIO
 
-from hf_incremental.checkpoint.layout import MARK
+from hf_incremental.checkpoint.layout import STATE_ID
 from hf_incremental.checkpoint.locate import find_state, learned_labels
 from hf_incremental.cli import gate
 from hf_incremental.cli.data import read_rows
 from hf_incremental.cli.models import ModelSource
 from hf_incremental.cli.summary import figure, tell
+from hf_incremental.data.encoding import cut_note
+from hf_incremental.data.labels import model_labels
 from hf_incremental.errors import CheckpointError, IncrementalError
-from hf_incremental.metrics.rough import RowAnswers
-from hf_incremental.report.content import finite
-from hf_incremental.rows.encoding import cut_note
-from hf_incremental.rows.labels import model_labels
-from hf_incremental.tasks import Labelled, RowTask, labelled, rows_of, task_type
+from hf_incremental.evaluation.report.content import finite
+from hf_incremental.tasks import Examples, RowTask, labelled, rows_of, task_type
+from hf_incremental.tasks.reduced_precision import Answers
 
 
 def run(arguments: argparse.Namespace, results: TextIO) -> int:
@@ -28,7 +28,7 @@ def run(arguments: argparse.Namespace, results: TextIO) -> int:
     rows = labelled(model, rows_of(model, dataset, processor, collator))
     tell(cut_note(getattr(rows.rows, "cut", 0)))
     outcomes, known = _outcomes(model, rows, arguments, "Evaluating"), set(names)
-    figures = kind.measure(outcomes, rows.targets)
+    metrics = kind.measure(outcomes, rows.targets)
     unknown = sum(not known.issuperset(kind.labels_of(target)) for target in rows.targets)
     comparison = None
     if baseline:
@@ -52,9 +52,9 @@ def run(arguments: argparse.Namespace, results: TextIO) -> int:
         comparison = gate.compare(before, kind.measure(outcomes, rows.targets, old), arguments.max_drop)
     if arguments.json:
         compared = {"comparison": comparison.as_json()} if comparison else {}
-        print(json.dumps(finite(figures) | {"rows_with_unknown_label": unknown} | compared), file=results)
+        print(json.dumps(finite(metrics) | {"rows_with_unknown_label": unknown} | compared), file=results)
     else:
-        print(": ".join(figure(figures)), file=results)
+        print(": ".join(figure(metrics)), file=results)
         if unknown:
             print(f"{unknown:,} of them have labels that the model lacks, and count as wrong.", file=results)
         if comparison:
@@ -62,10 +62,10 @@ def run(arguments: argparse.Namespace, results: TextIO) -> int:
     return comparison.status if comparison else 0
 
 
-def _outcomes(model: Any, rows: Labelled, arguments: argparse.Namespace, progress: str) -> list[Any]:
+def _outcomes(model: Any, rows: Examples, arguments: argparse.Namespace, progress: str) -> list[Any]:
     if not isinstance(rows.kind, RowTask):
         return rows.outcomes(model, progress)
-    return [answer for answer, _ in RowAnswers(model, rows.kind, None, not arguments.float32)(rows.rows, progress)]
+    return [answer for answer, _ in Answers(model, rows.kind, None, not arguments.float32)(rows.rows, progress)]
 
 
 def _old_labels(baseline: ModelSource, model: Any) -> list[str]:
@@ -76,11 +76,11 @@ def _old_labels(baseline: ModelSource, model: Any) -> list[str]:
         cause = str(error).splitlines()[0]
         raise CheckpointError(
             f"{cause}\nOnly the baseline's state tells which of its labels it has learned. Give --baseline a whole "
-            f"checkpoint, or remove {MARK} from its configuration to count all of its labels."
+            f"checkpoint, or remove {STATE_ID} from its configuration to count all of its labels."
         ) from None
 
 
-def _tokens(rows: Labelled) -> list[list[int]]:
+def _tokens(rows: Examples) -> list[list[int]]:
     return [row["labels"].tolist() for row in rows.rows.unpadded(range(len(rows)))]
 
 

@@ -7,11 +7,11 @@ from hf_incremental.cli.arguments import filled
 from hf_incremental.cli.destination import Destination
 from hf_incremental.cli.models import ModelSource
 from hf_incremental.cli.summary import counted, tell
+from hf_incremental.data.labels import model_labels
 from hf_incremental.edit.labels import retire_label
 from hf_incremental.edit.sums import forget_rows
 from hf_incremental.files import ReadOptions, read_examples
 from hf_incremental.files.table import quoted
-from hf_incremental.rows.labels import model_labels
 from hf_incremental.tasks import task_type
 
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from hf_incremental.errors import DataError, IncrementalError
-from hf_incremental.metrics.transfer import main_measure
-from hf_incremental.report.content import finite
+from hf_incremental.evaluation.report.content import finite
+from hf_incremental.evaluation.transfer import main_measure
 
 FAILED = 1
 _NAMES = {"f1": "F1 on the baseline's labels", "accuracy": "Accuracy on the baseline's labels", "loss": "Loss"}

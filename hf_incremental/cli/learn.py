@@ -18,11 +18,11 @@ from hf_incremental.cli.learner import load_learner
 from hf_incremental.cli.summary import summary, tell
 from hf_incremental.cli.training_flags import blamed_on_flags, idle_flags, training_arguments, training_values
 from hf_incremental.config import IncrementalConfig
+from hf_incremental.data.digests import DatasetDigest
 from hf_incremental.errors import IncrementalError
 from hf_incremental.files.table import quoted
 from hf_incremental.ssfn.model import SSFNModel
-from hf_incremental.tasks import Labelled, task_type
-from hf_incremental.trainer.row_sets import RowSet
+from hf_incremental.tasks import Examples, task_type
 from hf_incremental.trainer.trainer import IncrementalTrainer
 
 MAX_DECIMAL_LABELS = 10
@@ -50,9 +50,9 @@ class CommandTrainer(IncrementalTrainer):
         if self.pop_callback(ProgressCallback):
             self.add_callback(_Bar)
 
-    def _watch(self, state: State | None, new: Labelled, *others: Any) -> None:
+    def _watch(self, state: State | None, new: Examples, *others: Any) -> None:
         if self._destination.replaces and self.args.should_save:
-            self._destination.check_replacement(state, RowSet(new.rows, new.contents()).digest)
+            self._destination.check_replacement(state, DatasetDigest(new.rows, new.contents()).digest)
         super()._watch(state, new, *others)
 
     def deliver(self, results: TextIO) -> None:

@@ -13,14 +13,14 @@ from hf_incremental.cli.arguments import TASKS, filled
 from hf_incremental.cli.models import CLASSIFIERS, ModelSource
 from hf_incremental.cli.summary import tell
 from hf_incremental.config import check_range
+from hf_incremental.data.labels import placeholder
 from hf_incremental.errors import DataError, IncrementalError
 from hf_incremental.files import ReadOptions
 from hf_incremental.files.roles import LABEL
 from hf_incremental.files.running_text import SUFFIXES
 from hf_incremental.files.sources import open_table
 from hf_incremental.files.table import Request
-from hf_incremental.heads.linear import FRESH_SPREAD, find_head, note_untrained, set_head
-from hf_incremental.rows.labels import placeholder
+from hf_incremental.head import FRESH_SPREAD, find_head, note_untrained, set_head
 from hf_incremental.tasks import TASK_TYPES, RowTask, TaskType, task_type
 
 _PEFT_TASKS = {"token-classification": "TOKEN_CLS", "causal-lm": "CAUSAL_LM", "seq2seq": "SEQ_2_SEQ_LM"}

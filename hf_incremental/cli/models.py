@@ -10,11 +10,11 @@ from transformers.models.auto import modeling_auto
 
 from hf_incremental.checkpoint.adapters import adapter_config_of, is_adapter, load_adapter
 from hf_incremental.checkpoint.containment import check_model
-from hf_incremental.checkpoint.layout import CONFIG, MARK
+from hf_incremental.checkpoint.layout import CONFIG, STATE_ID
 from hf_incremental.checkpoint.publish import current_version
 from hf_incremental.errors import CheckpointError, IncrementalError
 from hf_incremental.files.table import quoted
-from hf_incremental.heads.linear import head_is_trained
+from hf_incremental.head import head_is_trained
 from hf_incremental.ssfn.model import SSFNConfig, attach_ssfn_head
 from hf_incremental.tasks import TaskType, task_type
 
@@ -58,7 +58,7 @@ class ModelSource:
             adapter_config_of(self._origin, self._revision, base_model) if self.is_adapter else self._load(AutoConfig)
         )
         self.is_ssfn = isinstance(self.config, SSFNConfig)
-        self.has_state = bool(getattr(self.config, MARK, None))
+        self.has_state = bool(getattr(self.config, STATE_ID, None))
         saved = set(self.config.architectures or ())
         own = (auto for auto in _ARCHITECTURES if saved.intersection(self._classes(auto)))
         self.auto_class = next(own, None)

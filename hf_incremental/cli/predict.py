@@ -11,11 +11,11 @@ from hf_incremental.cli.arguments import filled
 from hf_incremental.cli.models import ModelSource
 from hf_incremental.cli.summary import tell
 from hf_incremental.config import check_range
+from hf_incremental.data import DatasetInputs
+from hf_incremental.data.encoding import cut_note
 from hf_incremental.files import PredictionWriter, ReadOptions, stream_inputs
-from hf_incremental.metrics.scores import answerer
-from hf_incremental.rows import DatasetRows
-from hf_incremental.rows.encoding import cut_note
 from hf_incremental.tasks import task_type
+from hf_incremental.tasks.answers import answerer
 
 
 def run(arguments: argparse.Namespace, results: TextIO) -> None:
@@ -24,14 +24,14 @@ def run(arguments: argparse.Namespace, results: TextIO) -> None:
     if isinstance(results, io.TextIOWrapper):
         results.reconfigure(encoding="utf-8")
     model, processor = ModelSource(arguments.model, arguments.base_model).load_trained()
-    answers = answerer(model, arguments.threshold, rough=not arguments.float32)
+    answers = answerer(model, arguments.threshold, reduced_precision=not arguments.float32)
     with stream_inputs(arguments.data, filled(ReadOptions, arguments), target=task_type(model).file_target) as chunks:
         cut = 0
         writer = PredictionWriter(results, chunks.columns)
         with tqdm(desc="Predicting", unit="row", leave=False, disable=results.isatty()) as bar:
             for chunk in chunks:
                 if chunk.inputs:
-                    rows = DatasetRows(chunk.inputs, model, processor)
+                    rows = DatasetInputs(chunk.inputs, model, processor)
                     writer.write(chunk, *zip(*answers(rows), strict=True))
                     cut += rows.cut
                 else:

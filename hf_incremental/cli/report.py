@@ -8,9 +8,9 @@ from typing import TextIO
 from hf_incremental.checkpoint.locate import read_manifest
 from hf_incremental.cli.summary import tell
 from hf_incremental.errors import IncrementalError
-from hf_incremental.report.content import Report
-from hf_incremental.report.page import as_html
-from hf_incremental.report.text import as_text
+from hf_incremental.evaluation.report.content import Report
+from hf_incremental.evaluation.report.page import as_html
+from hf_incremental.evaluation.report.text import as_text
 
 
 def run(arguments: argparse.Namespace, results: TextIO) -> None:

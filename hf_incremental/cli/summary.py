@@ -6,8 +6,8 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
+from hf_incremental.evaluation.history import verdict
 from hf_incremental.files.table import quoted
-from hf_incremental.trainer.history import verdict
 
 
 def tell(notes: Iterable[str]) -> None:

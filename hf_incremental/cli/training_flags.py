@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from transformers import HfArgumentParser, TrainingArguments
 
+from hf_incremental.backend.products import bfloat16_is_native
 from hf_incremental.config import check_range
 from hf_incremental.errors import IncrementalError
-from hf_incremental.quick.products import bfloat16_is_native
 from hf_incremental.tasks import TaskType
 
 DEFAULTS = {

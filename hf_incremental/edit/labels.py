@@ -9,11 +9,11 @@ import torch
 from hf_incremental.checkpoint.fingerprint import fingerprint
 from hf_incremental.checkpoint.locate import attach, find_state, learned_labels
 from hf_incremental.checkpoint.state import State
+from hf_incremental.data.labels import model_labels
 from hf_incremental.errors import IncrementalError
 from hf_incremental.files.table import quoted
-from hf_incremental.heads.linear import head_names, head_values, set_head, silenced
-from hf_incremental.heads.statistics import LabelStatistics
-from hf_incremental.rows.labels import model_labels
+from hf_incremental.head import head_names, head_values, set_head, silenced
+from hf_incremental.strategies.alignment.statistics import LabelStatistics
 from hf_incremental.tasks import task_type
 from hf_incremental.trainer.closed_form import open_learner, solved
 from hf_incremental.trainer.stateless import extras_of

@@ -9,12 +9,12 @@ import torch
 
 from hf_incremental.checkpoint.locate import attach, find_state
 from hf_incremental.checkpoint.state import State
+from hf_incremental.data import DatasetInputs
+from hf_incremental.data.digests import REMOVED, DatasetDigest
+from hf_incremental.data.labels import model_labels
 from hf_incremental.errors import IncrementalError
-from hf_incremental.rows import DatasetRows
-from hf_incremental.rows.labels import model_labels
 from hf_incremental.tasks import task_type
 from hf_incremental.trainer.closed_form import feed, open_learner, solved
-from hf_incremental.trainer.row_sets import REMOVED, RowSet
 
 
 def forget_rows(
@@ -26,12 +26,12 @@ def forget_rows(
 ) -> None:
     """Make an SSFN model the one that it would be without these rows. They must be as they were learned."""
     state = _ssfn_state(model, "Rows can be removed only from", "A fine-tuned model can retire a whole label.")
-    rows, learner = DatasetRows(dataset, model, processing_class, data_collator), open_learner(model, state)
+    rows, learner = DatasetInputs(dataset, model, processing_class, data_collator), open_learner(model, state)
     targets = task_type(model).targets(rows, model_labels(model))
     named = {label for target in targets for label in task_type(model).labels_of(target)}
     if unknown := named.difference(state.ssfn["learner"]["labels"]):
         raise IncrementalError(f"The model has no rows labelled {min(unknown)!r}. Give labels their present names.")
-    these, digests = RowSet(rows, targets), state.ssfn["digests"]
+    these, digests = DatasetDigest(rows, targets), state.ssfn["digests"]
     if digests.get(these.digest) == REMOVED:
         raise IncrementalError("These rows were already removed, and would be subtracted twice. Nothing was changed.")
     # In the precision of the task that they most likely came in, so that the same numbers leave the sums as entered.

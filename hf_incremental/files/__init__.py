@@ -1,6 +1,6 @@
 """Users' files in, predictions out. Nothing here knows of models."""
 
-from hf_incremental.files.examples import Examples, read_examples
+from hf_incremental.files.examples import LoadedRows, read_examples
 from hf_incremental.files.inputs import Chunk, InputStream, stream_inputs
 from hf_incremental.files.media import decode_audio, open_image
 from hf_incremental.files.predictions import PredictionWriter
@@ -8,8 +8,8 @@ from hf_incremental.read_options import ReadOptions
 
 __all__ = [
     "Chunk",
-    "Examples",
     "InputStream",
+    "LoadedRows",
     "PredictionWriter",
     "ReadOptions",
     "decode_audio",

@@ -14,7 +14,7 @@ from hf_incremental.files.table import Item, Modality, Request, Table, Target, i
 from hf_incremental.files.targets import STRING, TARGET_COLUMNS, TargetColumn
 from hf_incremental.read_options import ReadOptions
 
-__all__ = ["Examples", "Target", "read_examples"]
+__all__ = ["LoadedRows", "Target", "read_examples"]
 
 INPUT_FEATURES = {
     "text": STRING,
@@ -26,7 +26,7 @@ INPUT_FEATURES = {
 
 
 @dataclass
-class Examples:
+class LoadedRows:
     rows: datasets.Dataset
     """The input ("text" and maybe "text_pair", "tokens", "image" or "audio"), then "label" if the target has one."""
     notes: list[str]
@@ -48,7 +48,7 @@ def read_examples(
     target: Target = "single_label",
     default_split: str = "train",
     training: bool = True,
-) -> Examples:
+) -> LoadedRows:
     """Read a file, a folder or a Hub data set. `known_labels` are the model's labels, in id order.
 
     With `training`, a row without a label is an error. Without it, such rows are skipped, and they and the labels
@@ -69,7 +69,7 @@ def read_examples(
     if not len(rows) or (table.continuous and not any(text.strip() for text in rows["text"])):
         wanted = f"both {inputs.modality} and a label" if request.labelled else "text"
         raise DataError(" ".join([f"{table.name} has no rows with {wanted}. Check the file and its columns.", *notes]))
-    return Examples(rows, notes, table.continuous)
+    return LoadedRows(rows, notes, table.continuous)
 
 
 def _usable(table: Table, inputs: InputColumns) -> Iterator[tuple[int, list[object], Item]]:

@@ -11,9 +11,9 @@ from jinja2 import Environment, StrictUndefined
 
 from hf_incremental.checkpoint.layout import as_object
 from hf_incremental.checkpoint.lineage import is_hub_id
+from hf_incremental.evaluation.transfer import MEASURES, accuracy_matrix, main_measure, measure_of, transfer_metrics
 from hf_incremental.hub.edits import with_edits
-from hf_incremental.hub.parcel import Parcel
-from hf_incremental.metrics.transfer import MEASURES, accuracy_matrix, main_measure, measure_of, transfer_figures
+from hf_incremental.hub.upload import Upload
 
 LISTED_LABELS = 500
 _PIPELINES = {
@@ -24,16 +24,16 @@ _PIPELINES = {
 }
 
 
-def model_card(parcel: Parcel, name: str, earlier: list[str], metadata: dict[str, Any], tag: str) -> str:
+def model_card(upload: Upload, name: str, earlier: list[str], metadata: dict[str, Any], tag: str) -> str:
     """The card of the repository `name`. What people added to the `earlier` cards stays, and the first of them wins."""
-    base = parcel.base_model if is_hub_id(parcel.base_model) and parcel.base_model != name else None
-    pipeline = _pipeline(parcel)
+    base = upload.base_model if is_hub_id(upload.base_model) and upload.base_model != name else None
+    pipeline = _pipeline(upload)
     data = {
-        "library_name": "peft" if parcel.is_adapter else "transformers",
+        "library_name": "peft" if upload.is_adapter else "transformers",
         "pipeline_tag": pipeline,
         "base_model": base,
     }
-    tags = ["hf-incremental", "continual-learning", *(["ssfn"] if parcel.manifest["method"] == "ssfn" else [])]
+    tags = ["hf-incremental", "continual-learning", *(["ssfn"] if upload.manifest["method"] == "ssfn" else [])]
     cards = [_split(text) for text in earlier if text.strip()]
     for given in [*(front for front, _ in reversed(cards)), metadata]:
         data |= given
@@ -42,7 +42,7 @@ def model_card(parcel: Parcel, name: str, earlier: list[str], metadata: dict[str
     if isinstance(data["base_model"], str) and not is_hub_id(data["base_model"]):
         data["base_model"] = base
     front = {key: value for key, value in data.items() if value is not None} | {"tags": list(dict.fromkeys(tags))}
-    text = with_edits(_generated(parcel, name, base, pipeline, tag), [text for _, text in cards])
+    text = with_edits(_generated(upload, name, base, pipeline, tag), [text for _, text in cards])
     return f"---\n{yaml.safe_dump(front, sort_keys=False, allow_unicode=True)}---\n\n{text}"
 
 
@@ -59,15 +59,15 @@ def _split(card: str) -> tuple[dict[str, Any], str]:
     return (as_object(yaml.safe_load(block[2])), card[block.end() :]) if block else ({}, card)
 
 
-def _pipeline(parcel: Parcel) -> str | None:
-    processors = [file for name, file in parcel.files.items() if name.endswith("processor_config.json")]
+def _pipeline(upload: Upload) -> str | None:
+    processors = [file for name, file in upload.files.items() if name.endswith("processor_config.json")]
     described = " ".join(key for file in processors if isinstance(file, bytes) for key in json.loads(file))
     kind = "image" if "image_processor" in described else "audio" if "feature_extractor" in described else "text"
-    return _PIPELINES.get(parcel.manifest["task"], f"{kind}-classification")
+    return _PIPELINES.get(upload.manifest["task"], f"{kind}-classification")
 
 
-def _generated(parcel: Parcel, name: str, base: str | None, pipeline: str | None, tag: str) -> str:
-    manifest = parcel.manifest
+def _generated(upload: Upload, name: str, base: str | None, pipeline: str | None, tag: str) -> str:
+    manifest = upload.manifest
     history, measure = manifest["tasks"], measure_of(manifest["tasks"])
     matrix = accuracy_matrix(history)
 
@@ -87,7 +87,7 @@ def _generated(parcel: Parcel, name: str, base: str | None, pipeline: str | None
         tag=tag,
         base=base,
         pipeline=pipeline,
-        adapter=parcel.is_adapter,
+        adapter=upload.is_adapter,
         ssfn=manifest["method"] == "ssfn",
         task=manifest["task"],
         labels=[] if manifest["task"] == "regression" else manifest["labels"],
@@ -99,8 +99,8 @@ def _generated(parcel: Parcel, name: str, base: str | None, pipeline: str | None
             (task, matrix.get(task, {}).get(task), matrix.get(len(history), {}).get(task))
             for task in sorted({int(task) for row in matrix.values() for task in row})
         ],
-        figures={key.replace("f1", "F1"): value for key, value in transfer_figures(history).items()},
-        rows=parcel.has_rows,
+        figures={key.replace("f1", "F1"): value for key, value in transfer_metrics(history).items()},
+        rows=upload.has_rows,
         withheld=bool(history and history[-1].get("replay_rows")),
         settings={key: value for key, value in manifest["settings"].items() if value is not None and key != "hub_rows"},
     )

@@ -1,88 +1,113 @@
-"""Push a checkpoint's weights, state and card in one commit, and tag it."""
+"""The files of a checkpoint that may leave the machine, as they should leave it."""
 
-import logging
-import warnings
-from contextlib import suppress
+import json
+from pathlib import Path, PurePosixPath
 from typing import Any
 
-from huggingface_hub import CommitInfo, CommitOperationAdd, CommitOperationDelete
-
-from hf_incremental.checkpoint.layout import ADAPTER_CONFIG, CONFIG
-from hf_incremental.checkpoint.state import FOLDER
+from hf_incremental.checkpoint.containment import is_inner_name
+from hf_incremental.checkpoint.layout import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    CONFIG,
+    STATE_ID,
+    WEIGHTS,
+    WITHOUT_ROWS,
+    as_object,
+    holds_adapter,
+    read_config,
+    record_in,
+)
+from hf_incremental.checkpoint.lineage import is_hub_id
+from hf_incremental.checkpoint.locate import read_manifest
+from hf_incremental.checkpoint.manifest import file_checksum, sealed
+from hf_incremental.checkpoint.publish import current_version
+from hf_incremental.checkpoint.reporting import reported
+from hf_incremental.checkpoint.state import FOLDER, MANIFEST, REPLAY, STATE_FILES
 from hf_incremental.errors import CheckpointError
-from hf_incremental.hub.card import model_card
-from hf_incremental.hub.edits import CARD, local_card
-from hf_incremental.hub.parcel import ROWS, Parcel
-from hf_incremental.hub.repository import Commit, Repository, explained, is_weights
 
-logger = logging.getLogger(__name__)
+ROWS = f"{FOLDER}/{REPLAY}"
+PICKLES = (".bin", ".pt", ".pth", ".pkl", ".pickle", ".ckpt", ".joblib", ".npy", ".npz")
+_SECRETS = ("token", "use_auth_token", "hub_token")
 
 
-def push(
-    parcel: Parcel,
-    repository: Repository,
-    *,
-    overwrite: bool = False,
-    message: str | None = None,
-    metadata: dict[str, Any] | None = None,
-) -> CommitInfo:
-    """`metadata` goes into the card. Whatever fails, the same call can be made again."""
-    tasks, safe = len(parcel.manifest["tasks"]), f"The checkpoint is safe in {parcel.folder}."
-    with explained(f"The push to {repository.id} failed", f"{safe} The push can be repeated."):
-        head = repository.head()
-        if parcel.is_adapter and parcel.base_model == repository.id:
-            raise CheckpointError(f"The adapter would replace its own base model, {repository.id}. Name another.")
-        if not overwrite:
-            repository.check_parent(head, parcel.manifest["id"], parcel.manifest["lineage"])
-        earlier = [(head.read(CARD) or b"").decode(), local_card(parcel.folder)]
-        card = model_card(parcel, repository.id, earlier, metadata or {}, repository.tag_name(tasks))
-        additions = [CommitOperationAdd(name, file) for name, file in (parcel.files | {CARD: card.encode()}).items()]
-        # A .gitignore in the repository would otherwise drop files from the commit without a word.
-        repository.api.preupload_lfs_files(
-            repository.id, additions, revision=repository.branch, gitignore_content="#", free_memory=False
+class Upload:
+    """What `save_model` wrote to a folder, and nothing else that lies there.
+
+    `base_model` is the Hub id of a base model that was loaded from a folder.
+    """
+
+    def __init__(self, folder: Path, with_rows: bool = True, base_model: str | None = None) -> None:
+        self.folder, self._version = folder, current_version(folder)
+        self.is_adapter = holds_adapter(self._version)
+        self.config_name, self.weights = (ADAPTER_CONFIG, ADAPTER_WEIGHTS) if self.is_adapter else (CONFIG, WEIGHTS)
+        self.manifest = manifest = read_manifest(str(folder))
+        with reported(f"{folder} cannot be pushed", "Load the model and save it again."):
+            self._identity = self._stat()
+            checksums = {f"{FOLDER}/{name}": one for name, one in manifest["checksums"].items() if name in STATE_FILES}
+            self._verify(checksums | {self.weights: manifest["weights_checksum"]})
+            self.files = {name: self._content(name) for name in [*manifest["files"], *checksums]}
+            self.config = json.loads((self._version / self.config_name).read_bytes())
+        self.base_model = base_model or manifest["lineage"].get("base_model")
+        if self.is_adapter:
+            self.base_model = base_model or self.config.get("base_model_name_or_path")
+            check_base(self.base_model)
+            self.config["base_model_name_or_path"] = self.base_model
+        if not with_rows and self.has_rows:
+            del self.files[ROWS], manifest["checksums"][REPLAY]
+            marked = record_in(self.config["auto_mapping"]) if self.is_adapter else self.config
+            marked[STATE_ID] = manifest["id"] + WITHOUT_ROWS
+        self.files[self.config_name] = _public_json(self.config)
+        self.files[f"{FOLDER}/{MANIFEST}"] = sealed(manifest)
+
+    @property
+    def has_rows(self) -> bool:
+        return ROWS in self.files
+
+    def check_unchanged(self) -> None:
+        if self._stat() != self._identity:
+            raise CheckpointError(f"{self.folder} was saved to during the push, so nothing was committed. Push again.")
+
+    def _stat(self) -> list[tuple[int, int]]:
+        found = [(self._version / name).stat() for name in (self.config_name, self.weights)]
+        return [(one.st_ino, one.st_mtime_ns) for one in found]
+
+    def _verify(self, checksums: dict[str, str]) -> None:
+        for name, expected in checksums.items():
+            if file_checksum(self._version / name) != expected:
+                raise ValueError(f"{name} is truncated, altered or another model's: its checksum is not the manifest's")
+        if not str(read_config(self._version).get(STATE_ID)).startswith(self.manifest["id"]):
+            raise ValueError(f"{self.config_name} belongs to another state")
+
+    def _content(self, name: str) -> Path | bytes:
+        path = self._version / name
+        hidden = any(part.startswith(".") for part in PurePosixPath(name).parts)
+        if not is_inner_name(name) or hidden or name.endswith(PICKLES) or not path.is_file():
+            raise ValueError(f"its manifest lists {name!r}, which is missing or not a file that may be uploaded")
+        if not path.parent.resolve().is_relative_to(self._version.resolve()):
+            raise ValueError(f"{name} is reached through a link")
+        return _public_json(json.loads(path.read_bytes())) if name.endswith("config.json") else path
+
+
+def check_base(name: Any) -> None:
+    if not is_hub_id(name):
+        raise CheckpointError(
+            f"The adapter's base model, {name}, is not on the Hub, so nobody else could load it. Load the base model "
+            "by its Hub id, or give that id as `base_model` when you push."
         )
-        # Large uploads take long, and nothing is visible before the commit.
-        parcel.check_unchanged()
-        repository.check_visibility()
-        if head.sha and head.manifest and len(head.manifest["tasks"]) < tasks:
-            # In case the push before this one failed between its commit and its tag.
-            repository.tag(len(head.manifest["tasks"]), head.sha, move=False)
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "It seems that you are about to commit a data file")
-            commit = repository.api.create_commit(
-                repository.id,
-                [*additions, *map(CommitOperationDelete, _stale(head, parcel))],
-                commit_message=message or f"Task {tasks}",
-                revision=repository.branch,
-                parent_commit=head.sha,
-            )
-    with explained(f"The checkpoint is in {repository.id}, but its tag is not", "Push again to add the tag."):
-        repository.tag(tasks, commit.oid)
-    if head.manifest and not parcel.has_rows and parcel.manifest["method"] == "finetune":
-        _warn_of_earlier_rows(repository, head)
-    return commit
 
 
-def _stale(head: Commit, parcel: Parcel) -> list[str]:
-    """What belongs to the previous checkpoint and not to this one. Other files are their owner's."""
-    previous = {CONFIG, ADAPTER_CONFIG}
-    # A trainer that was given no tokenizer should not take away the repository's.
-    if head.manifest and any(
-        name.endswith(("tokenizer_config.json", "processor_config.json")) for name in parcel.files
-    ):
-        previous.update(head.manifest["files"])
-    owned = (name for name in head.files if name in previous or is_weights(name) or name.startswith(f"{FOLDER}/"))
-    return sorted(set(owned) - parcel.files.keys() - {CARD})
+def _public_json(config: dict[str, Any]) -> bytes:
+    public = {key: value for key, value in config.items() if not (key in _SECRETS and isinstance(value, str))}
+    return (json.dumps(_without_paths(public), indent=2) + "\n").encode()
 
 
-def _warn_of_earlier_rows(repository: Repository, head: Commit) -> None:
-    # The push has succeeded, whatever becomes of these requests.
-    with suppress(CheckpointError), explained(repository.id):
-        if ROWS in head.files or any(
-            ROWS in Commit(repository, commit.commit_id).files
-            for commit in repository.api.list_repo_commits(repository.id, revision=head.sha)
-        ):
-            logger.warning(
-                f"This commit holds no replay rows, but earlier commits of {repository.id} still do, and whoever can "
-                "read the repository can read them. To publish without rows, push to a new repository."
-            )
+def _without_paths(config: dict[str, Any]) -> dict[str, Any]:
+    """Loaders leave where they read from in nested configurations and in a tokenizer's arguments."""
+    kept = {key: value for key, value in config.items() if not _is_path(key, value)}
+    return {key: _without_paths(value) if as_object(value) else value for key, value in kept.items()}
+
+
+def _is_path(key: str, value: Any) -> bool:
+    if not (isinstance(value, str) and value and key.endswith(("_path", "_file", "_dir"))):
+        return False
+    return not is_hub_id(value)

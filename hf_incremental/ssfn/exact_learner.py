@@ -8,8 +8,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from hf_incremental.backend.distributed import all_shares, from_main, is_main, process_count
 from hf_incremental.errors import DataError, IncrementalError
-from hf_incremental.processes import all_shares, from_main, is_main, process_count
 from hf_incremental.ssfn.calibration import balanced
 from hf_incremental.ssfn.expansion import Expansion
 from hf_incremental.ssfn.heads import ExactHead, Head
@@ -31,11 +31,11 @@ class RunningSum:
         self.expansion = expansion
         self.statistics = statistics
         self._waiting: list[Batch] = []
-        self._rough = False
+        self._reduced_precision = False
 
     def add(self, batch: Batch) -> None:
         self._waiting.append(batch)
-        self._rough = torch.is_autocast_enabled(batch.features.device.type)
+        self._reduced_precision = torch.is_autocast_enabled(batch.features.device.type)
         if sum(len(waiting.features) for waiting in self._waiting) >= _CHUNK_ROWS:
             self.flush()
 
@@ -49,7 +49,7 @@ class RunningSum:
                 parts = max(1, len(features) // _CHUNK_ROWS)
                 for inputs, rows in zip(features.tensor_split(parts), targets.tensor_split(parts), strict=True):
                     nodes = self.expansion(inputs.to(self.statistics.scatter.like))
-                    self.statistics.add_rows(nodes, labels, rows, self._rough)
+                    self.statistics.add_rows(nodes, labels, rows, self._reduced_precision)
         return self.statistics
 
 

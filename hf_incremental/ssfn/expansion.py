@@ -6,7 +6,7 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from hf_incremental.quick.products import linear
+from hf_incremental.backend.products import linear
 from hf_incremental.ssfn.network import draw_random, unit_length
 from hf_incremental.ssfn.settings import SSFNSettings, check_nodes
 
@@ -48,8 +48,8 @@ class Expansion:
         for random in randoms[1:]:
             layer = unit_length(linear(source, random).relu_())
             layers.append(layer)
-            carried = _PREVIOUS_LAYER_WEIGHT * unit_length(layer - layer.mean(1, keepdim=True))
-            source = torch.cat([direction, carried], dim=1)
+            drift_compensated = _PREVIOUS_LAYER_WEIGHT * unit_length(layer - layer.mean(1, keepdim=True))
+            source = torch.cat([direction, drift_compensated], dim=1)
         return torch.cat(layers, dim=1)
 
 

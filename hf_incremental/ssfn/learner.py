@@ -8,8 +8,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from hf_incremental.backend.distributed import all_shares
 from hf_incremental.errors import DataError, IncrementalError
-from hf_incremental.processes import all_shares
 from hf_incremental.ssfn.calibration import error_share, multi_label_line, sharpness
 from hf_incremental.ssfn.heads import Head
 from hf_incremental.ssfn.settings import MULTI_LABEL, PROBLEM_TYPES, SINGLE_LABEL, SSFNSettings, check_label_count

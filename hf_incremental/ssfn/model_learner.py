@@ -8,9 +8,9 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from hf_incremental.backend.distributed import from_main
+from hf_incremental.data.labels import is_placeholder
 from hf_incremental.errors import CheckpointError, IncrementalError
-from hf_incremental.processes import from_main
-from hf_incremental.rows.labels import is_placeholder
 from hf_incremental.ssfn.learner import Add
 from hf_incremental.ssfn.model import SSFNModel
 from hf_incremental.ssfn.settings import SINGLE_LABEL

@@ -7,8 +7,8 @@ from itertools import compress
 import torch
 from torch import Tensor
 
+from hf_incremental.backend.distributed import sum_in_place
 from hf_incremental.errors import CheckpointError
-from hf_incremental.processes import sum_in_place
 from hf_incremental.ssfn.triangle import Triangle
 
 
@@ -43,12 +43,12 @@ class Statistics:
     def mean(self) -> Tensor:
         return self.total / max(self.rows, 1)
 
-    def add_rows(self, nodes: Tensor, labels: Sequence[str], targets: Tensor, rough: bool = False) -> None:
+    def add_rows(self, nodes: Tensor, labels: Sequence[str], targets: Tensor, reduced_precision: bool = False) -> None:
         """Add a batch. ``targets`` has a column for each of ``labels``; the other labels' targets are zero."""
         precise = nodes.double()
         total = precise.sum(0)
         centred = nodes - (total / len(nodes)).to(nodes.dtype)
-        self.scatter.add_products(centred, rough=rough)
+        self.scatter.add_products(centred, reduced_precision=reduced_precision)
         self._add_totals(len(nodes), total)
         moments = torch.stack([targets.sum(0), targets.square().sum(0)], dim=1)
         self._add_labels(labels, targets.T @ precise, moments)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from hf_incremental.quick.products import linear
+from hf_incremental.backend.products import linear
 
 _WIDTH = 384
 
@@ -61,12 +61,12 @@ class Triangle:
         pairs = zip(self.panels, other.panels, strict=True)
         return Triangle([ours.add(theirs.to(ours), alpha=sign) for ours, theirs in pairs])
 
-    def add_products(self, rows: Tensor, weight: float = 1.0, rough: bool = False) -> None:
-        """Add `weight · rowsᵀ rows`. The quicker product rounds enough to show the order of the rows, so it is only for
-        `rough` ones, which 16 bits have rounded far more."""
-        columns = rows.T.contiguous() if rough else rows.T
+    def add_products(self, rows: Tensor, weight: float = 1.0, reduced_precision: bool = False) -> None:
+        """Add `weight · rowsᵀ rows`. The faster product rounds enough to show the order of the rows, so it is only for
+        rows in `reduced_precision`, which 16 bits have rounded far more."""
+        columns = rows.T.contiguous() if reduced_precision else rows.T
         for start, stop, panel in self._placed():
-            if rough:
+            if reduced_precision:
                 panel.add_(linear(columns[start:], columns[start:stop]), alpha=weight)
             else:
                 panel.addmm_(columns[start:], rows[:, start:stop], alpha=weight)

@@ -3,14 +3,14 @@
 from typing import Any
 
 from hf_incremental.architecture import is_a, is_tagger, unwrapped
+from hf_incremental.data import DatasetInputs, Inputs
+from hf_incremental.data.collation import Collator
+from hf_incremental.data.examples import Examples
+from hf_incremental.data.labels import require_labels
+from hf_incremental.data.streams import Spool, is_stream
 from hf_incremental.errors import DataError
 from hf_incremental.files.table import quoted
-from hf_incremental.rows import DatasetRows, Source
-from hf_incremental.rows.collation import Collator
-from hf_incremental.rows.labels import require_labels
-from hf_incremental.rows.streams import Spool, is_stream
 from hf_incremental.tasks.base import RowTask, TaskType
-from hf_incremental.tasks.labelled import Labelled
 from hf_incremental.tasks.language import CausalLM, LanguageTask, MaskedLM, Seq2Seq
 from hf_incremental.tasks.multi_label import MultiLabel, is_indicator
 from hf_incremental.tasks.regression import Regression
@@ -18,7 +18,7 @@ from hf_incremental.tasks.single_label import SingleLabel
 from hf_incremental.tasks.tagging import Tagging
 from hf_incremental.tasks.texts import listed_rows, tokenized
 
-__all__ = ["TASK_TYPES", "Labelled", "LanguageTask", "RowTask", "TaskType", "labelled", "rows_of", "task_type"]
+__all__ = ["TASK_TYPES", "Examples", "LanguageTask", "RowTask", "TaskType", "labelled", "rows_of", "task_type"]
 
 TASK_TYPES: tuple[TaskType, ...] = (
     SingleLabel(),
@@ -56,19 +56,19 @@ def task_type(model: Any, rows: Any = None) -> TaskType:
 
 def rows_of(
     model: Any, dataset: Any, processor: Any = None, collator: Collator | None = None, keep_columns: bool = False
-) -> Source:
+) -> Inputs:
     """All rows of a data set, for a model of any task type."""
     if isinstance(kind := task_type(model), LanguageTask):
         dataset, collator = tokenized(kind, dataset, model, processor, collator)
         return listed_rows(kind, dataset, model, processor, collator, keep_columns)
     dataset = Spool(dataset, None) if is_stream(dataset) else dataset
-    return DatasetRows(dataset, model, processor, collator, keep_columns)
+    return DatasetInputs(dataset, model, processor, collator, keep_columns)
 
 
-def labelled(model: Any, rows: Source, strict: bool = False) -> Labelled:
+def labelled(model: Any, rows: Inputs, strict: bool = False) -> Examples:
     """With `strict`, a label for which the model has no output is an error."""
     kind = task_type(model, rows)
-    found = Labelled(kind, rows, kind.targets(rows, kind.names(model)), kind.names(model))
+    found = Examples(kind, rows, kind.targets(rows, kind.names(model)), kind.names(model))
     if strict and (unknown := found.labels().difference(found.names)):
         raise DataError(
             f"The model has no outputs for the labels {quoted(sorted(unknown), 5)}. Call `add_labels` first."

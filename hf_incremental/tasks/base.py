@@ -4,9 +4,9 @@ from typing import Any
 
 from torch import Tensor
 
+from hf_incremental.data import Batch
+from hf_incremental.data.labels import model_labels
 from hf_incremental.files.examples import Target
-from hf_incremental.rows import Batch
-from hf_incremental.rows.labels import model_labels
 
 
 class TaskType(ABC):

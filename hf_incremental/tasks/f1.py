@@ -17,12 +17,12 @@ def f1(found: Sequence[Findings], true: Sequence[Findings], labels: Collection[s
 
 
 def old_and_new_f1(found: Sequence[Findings], true: Sequence[Findings], old: Collection[str] | None) -> dict[str, Any]:
-    figures = {"f1": f1(found, true), "rows": len(true)}
+    metrics = {"f1": f1(found, true), "rows": len(true)}
     if old is None:
-        return figures
+        return metrics
     present = {finding[0] for findings in true for finding in findings}
     for group, labels in (("old", present & set(old)), ("new", present - set(old))):
         if labels:
             rows = sum(any(finding[0] in labels for finding in findings) for findings in true)
-            figures |= {f"{group}_f1": f1(found, true, labels), f"{group}_rows": rows}
-    return figures
+            metrics |= {f"{group}_f1": f1(found, true, labels), f"{group}_rows": rows}
+    return metrics

@@ -8,9 +8,9 @@ from typing import Any
 from torch import Tensor
 from torch.nn import functional
 
+from hf_incremental.data import Batch
+from hf_incremental.data.padding import IGNORED
 from hf_incremental.files.table import Target
-from hf_incremental.rows import Batch
-from hf_incremental.rows.padding import IGNORED
 from hf_incremental.tasks.base import TaskType
 from hf_incremental.tasks.tokens import token_losses
 

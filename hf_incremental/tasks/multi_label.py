@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from hf_incremental.data import Batch, DatasetInputs
+from hf_incremental.data.labels import namer, require_labels
 from hf_incremental.errors import DataError
-from hf_incremental.rows import Batch, DatasetRows
-from hf_incremental.rows.labels import namer, require_labels
 from hf_incremental.tasks.base import RowTask, as_lists
 from hf_incremental.tasks.f1 import Findings, f1, old_and_new_f1
 
@@ -27,7 +27,7 @@ class MultiLabel(RowTask):
     file_target = "multi_label"
     figure = "f1"
 
-    def targets(self, rows: DatasetRows, names: Sequence[str]) -> list[Any]:
+    def targets(self, rows: DatasetInputs, names: Sequence[str]) -> list[Any]:
         lists = as_lists(require_labels(rows))
         if {tuple(row) for row in lists} == {(0, 1), (1, 0)} and isinstance(lists[0][0], int):
             raise DataError("Labels such as [1, 0] could be ids or a vector. Give names, or the floats [1.0, 0.0].")

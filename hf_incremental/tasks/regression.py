@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from hf_incremental.data import Batch, DatasetInputs
+from hf_incremental.data.labels import require_labels
 from hf_incremental.errors import DataError
-from hf_incremental.rows import Batch, DatasetRows
-from hf_incremental.rows.labels import require_labels
 from hf_incremental.tasks.base import RowTask, as_lists
 
 
@@ -20,7 +20,7 @@ class Regression(RowTask):
     figure = "loss"
     has_labels = False
 
-    def targets(self, rows: DatasetRows, names: Sequence[str]) -> list[Any]:
+    def targets(self, rows: DatasetInputs, names: Sequence[str]) -> list[Any]:
         lists = as_lists(require_labels(rows))
         width = len(names or lists[0])
         for position, row in enumerate(lists):

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from hf_incremental.rows import Batch, DatasetRows
-from hf_incremental.rows.labels import single_labels
-from hf_incremental.rows.padding import IGNORED
+from hf_incremental.data import Batch, DatasetInputs
+from hf_incremental.data.labels import single_labels
+from hf_incremental.data.padding import IGNORED
 from hf_incremental.tasks.base import RowTask
 
 
@@ -19,7 +19,7 @@ class SingleLabel(RowTask):
     file_target = "single_label"
     figure = "accuracy"
 
-    def targets(self, rows: DatasetRows, names: Sequence[str]) -> list[Any]:
+    def targets(self, rows: DatasetInputs, names: Sequence[str]) -> list[Any]:
         return single_labels(rows, names)
 
     def tensor(self, targets: Sequence[Any], names: Sequence[str], batch: Batch) -> Tensor:
@@ -45,7 +45,7 @@ class SingleLabel(RowTask):
         self, outcomes: Sequence[Any], targets: Sequence[Any], old: Sequence[str] | None = None
     ) -> dict[str, Any]:
         # Importing `evaluate` takes a while, and most runs have no use for it.
-        from hf_incremental.metrics.accuracy import OldAndNewAccuracy
+        from hf_incremental.evaluation.accuracy import OldAndNewAccuracy
 
         return OldAndNewAccuracy().compute(predictions=outcomes, references=targets, old_labels=old)
 

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hf_incremental.data import Batch, DatasetInputs
+from hf_incremental.data.labels import namer, require_labels
+from hf_incremental.data.padding import IGNORED, spread
 from hf_incremental.errors import DataError
-from hf_incremental.rows import Batch, DatasetRows
-from hf_incremental.rows.labels import namer, require_labels
-from hf_incremental.rows.padding import IGNORED, spread
 from hf_incremental.tasks.base import TaskType
 from hf_incremental.tasks.f1 import Findings, f1, old_and_new_f1
 from hf_incremental.tasks.tokens import token_losses
@@ -46,7 +46,7 @@ class Tagging(TaskType):
     auto_class = "AutoModelForTokenClassification"
     figure = "f1"
 
-    def targets(self, rows: DatasetRows, names: Sequence[str]) -> list[Any]:
+    def targets(self, rows: DatasetInputs, names: Sequence[str]) -> list[Any]:
         name, starts, found = namer(names), rows.word_ids(), []
         for position, tags in enumerate(require_labels(rows)):
             wanted = rows.word_count(position) if starts else int(rows.lengths[position])

@@ -12,14 +12,14 @@ import torch
 import transformers
 
 from hf_incremental.architecture import input_names
+from hf_incremental.data import Batch, ListedInputs
+from hf_incremental.data.collation import LABEL_KEYS, Collator
+from hf_incremental.data.encoding import max_tokens, raw_columns
+from hf_incremental.data.padding import IGNORED, MASK, SEGMENTS, Padding
+from hf_incremental.data.sampling import fixed_seed
+from hf_incremental.data.streams import IN_MEMORY_BYTES
 from hf_incremental.errors import DataError
 from hf_incremental.files.scratch import scratch_folder
-from hf_incremental.rows import Batch, ListedRows
-from hf_incremental.rows.chances import same_chances
-from hf_incremental.rows.collation import LABEL_KEYS, Collator
-from hf_incremental.rows.encoding import max_tokens, raw_columns
-from hf_incremental.rows.padding import IGNORED, MASK, SEGMENTS, Padding
-from hf_incremental.rows.streams import IN_MEMORY_BYTES
 from hf_incremental.tasks.language import CausalLM, LanguageTask, Seq2Seq
 
 MAX_TOKENS = 1024
@@ -139,11 +139,11 @@ def _pieces(tokenizer: Any, column: str, causal: bool, length: int, continuous: 
 
 def listed_rows(
     kind: LanguageTask, items: Iterable[Any], model: Any, tokenizer: Any, collator: Collator, keep_columns: bool = False
-) -> ListedRows:
+) -> ListedInputs:
     """What the collator makes of each item alone. Its random masks are the same in every run."""
     kept = input_names(model) | {*LABEL_KEYS, "seq_lengths"}
     rows: list[Batch] = []
-    with same_chances():
+    with fixed_seed():
         for item in items:
             if isinstance(item, Mapping) and not keep_columns:
                 if kept.isdisjoint(item):
@@ -155,7 +155,7 @@ def listed_rows(
             # A short row may draw no mask.
             tries = range(MASKING_TRIES if kind.flag == "masked-lm" else 1)
             rows += next(filter(None, (_predictable(kind, collator([item])) for _ in tries)), [])
-    return ListedRows(rows, padding_of(model, tokenizer))
+    return ListedInputs(rows, padding_of(model, tokenizer))
 
 
 def _predictable(kind: LanguageTask, batch: Mapping[str, Any]) -> list[Batch]:

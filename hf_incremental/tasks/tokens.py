@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from hf_incremental.rows.padding import IGNORED
+from hf_incremental.data.padding import IGNORED
 
 # On a CPU, so many logits at a time stay in the cache.
 _CPU_LOGITS = 2**20

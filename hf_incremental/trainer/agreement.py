@@ -5,13 +5,13 @@ import json
 from dataclasses import replace
 from typing import Any
 
+from hf_incremental.backend.distributed import copy_from_main, from_main, gathered, process_count
 from hf_incremental.checkpoint.locate import attached, learned_labels
 from hf_incremental.checkpoint.state import State
+from hf_incremental.data.labels import model_labels
 from hf_incremental.errors import DataError
-from hf_incremental.heads.linear import find_head, note_untrained
-from hf_incremental.processes import copy_from_main, from_main, gathered, process_count
-from hf_incremental.rows.labels import model_labels
-from hf_incremental.tasks import Labelled, task_type
+from hf_incremental.head import find_head, note_untrained
+from hf_incremental.tasks import Examples, task_type
 
 
 def same_weights(model: Any) -> None:
@@ -25,7 +25,7 @@ def same_weights(model: Any) -> None:
         note_untrained(model, [label for label in model_labels(model) if label not in learned])
 
 
-def check_same_task(state: State | None, rows: Labelled) -> None:
+def check_same_task(state: State | None, rows: Examples) -> None:
     if process_count() == 1:
         return
     digest = hashlib.sha256(json.dumps([rows.lengths.tolist(), rows.targets]).encode()).digest()

@@ -7,7 +7,7 @@ from typing import Any
 from accelerate.data_loader import prepare_data_loader
 from torch.utils.data import DataLoader, Sampler
 
-from hf_incremental.processes import dealt, on_main, together
+from hf_incremental.backend.distributed import distributed_context, on_main, shard
 
 _KEPT = (
     "collate_fn",
@@ -22,7 +22,7 @@ _KEPT = (
 
 
 @dataclass
-class DealtBatches(Sampler[list[int]]):
+class ShardedBatches(Sampler[list[int]]):
     """This process's rows of each batch. `batch_size` counts those of one process."""
 
     sampler: Any
@@ -35,10 +35,10 @@ class DealtBatches(Sampler[list[int]]):
 
     def __iter__(self) -> Iterator[list[int]]:
         # A sampler may draw from a generator that the processes have used differently.
-        with together(self.args):
+        with distributed_context(self.args):
             order = on_main(lambda: list(self.sampler))
         for start in range(0, len(self) * self._size, self._size):
-            yield dealt(order[start : start + self._size], self.args.process_index, self.args.world_size)[0]
+            yield shard(order[start : start + self._size], self.args.process_index, self.args.world_size)[0]
 
     @property
     def ends_idle(self) -> bool:
@@ -50,7 +50,7 @@ class DealtBatches(Sampler[list[int]]):
         return self.batch_size * self.args.world_size
 
 
-def loader_with(batches: DealtBatches, like: DataLoader[Any], accelerator: Any) -> DataLoader[Any]:
+def loader_with(batches: ShardedBatches, like: DataLoader[Any], accelerator: Any) -> DataLoader[Any]:
     loader = DataLoader(like.dataset, batch_sampler=batches, **{name: getattr(like, name) for name in _KEPT})
     alone = {"num_processes": 1, "process_index": 0, "dispatch_batches": False}
     return prepare_data_loader(

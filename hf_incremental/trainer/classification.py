@@ -8,20 +8,20 @@ from torch import Tensor
 from torch.nn import functional
 
 from hf_incremental.errors import DataError
-from hf_incremental.heads.linear import (
+from hf_incremental.head import (
     find_head,
     head_names,
     head_values,
     set_head,
     silenced,
 )
-from hf_incremental.heads.realign import STEPS, realigned_head
-from hf_incremental.heads.statistics import CHUNK_ROWS, LabelStatistics
-from hf_incremental.protect.distillation import FeatureDistillation, LogitDistillation
-from hf_incremental.replay.buffer import beside
-from hf_incremental.replay.candidates import Reading, errors_of
-from hf_incremental.replay.schedule import replay_draws
-from hf_incremental.tasks import Labelled
+from hf_incremental.strategies.alignment.softmax import STEPS, aligned_head
+from hf_incremental.strategies.alignment.statistics import CHUNK_ROWS, LabelStatistics
+from hf_incremental.strategies.distillation.losses import FeatureDistillation, LogitDistillation
+from hf_incremental.strategies.replay.buffer import beside
+from hf_incremental.strategies.replay.candidates import FeaturesAndLosses, errors_of
+from hf_incremental.strategies.replay.schedule import replay_draws
+from hf_incremental.tasks import Examples
 from hf_incremental.trainer.head_task import FeatureTask
 from hf_incremental.trainer.stateless import Recall
 from hf_incremental.trainer.tuning import calibrate_batch_norms
@@ -33,12 +33,12 @@ TRAINING_HEAD_STEPS = 50
 
 
 class ClassificationTask(FeatureTask):
-    def _check(self, given: Labelled, learned: set[str]) -> None:
+    def _check(self, given: Examples, learned: set[str]) -> None:
         super()._check(given, learned)
         if len(given.names) < 2:
             raise DataError(f"All rows have the label {given.names[0]!r}, and a first task needs at least two labels.")
 
-    def _divide(self, given: Labelled) -> None:
+    def _divide(self, given: Examples) -> None:
         super()._divide(given)
         args, stored = self.setting.args, len(self.buffer.replayed)
         if self.buffer.selection.appends or not stored:
@@ -94,10 +94,10 @@ class ClassificationTask(FeatureTask):
 
     def _realign(self, statistics: LabelStatistics, temperature: float = 1.0, steps: int = STEPS) -> None:
         has_bias = find_head(self.model).bias is not None
-        weight, bias = realigned_head(statistics, self.setting.args.seed, has_bias, steps)
+        weight, bias = aligned_head(statistics, self.setting.args.seed, has_bias, steps)
         set_head(self.model, self.given.names, weight / temperature, bias / temperature)
 
-    def _consolidate(self) -> tuple[dict[str, Tensor], Reading | None]:
+    def _consolidate(self) -> tuple[dict[str, Tensor], FeaturesAndLosses | None]:
         if not len(self.new):
             return (self.state.statistics if self.state else {}), None
         earlier = self._recall.cleared(self._statistics)
@@ -105,7 +105,7 @@ class ClassificationTask(FeatureTask):
         after, new = reading.features, reading.features[: len(self.new)]
         if self.setting.preparing:
             return self._with_task(earlier, after).tensors() | self._recall.finish(earlier, new), reading
-        earlier = earlier.carried(self._before, after) if self.has_old else earlier
+        earlier = earlier.drift_compensated(self._before, after) if self.has_old else earlier
         statistics = self._with_task(earlier, after)
         if self.setting.config.realign_head:
             self._realign(statistics)
@@ -115,4 +115,4 @@ class ClassificationTask(FeatureTask):
         head, parts = head_values(self.model), zip(after.split(CHUNK_ROWS), self._ids.split(CHUNK_ROWS), strict=True)
         losses = torch.cat([self.kind.losses(functional.linear(part, *head), ids) for part, ids in parts])
         stored = statistics.tensors() | self._recall.finish(earlier, new)
-        return stored, Reading(after, errors_of(losses, one_label=True))
+        return stored, FeaturesAndLosses(after, errors_of(losses, one_label=True))

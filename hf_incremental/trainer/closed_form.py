@@ -7,16 +7,16 @@ from typing import Any
 
 from torch import Tensor
 
+from hf_incremental.backend.fast_path import fast_inference
 from hf_incremental.checkpoint.fingerprint import fingerprint
 from hf_incremental.checkpoint.state import State
+from hf_incremental.data import DatasetInputs, inference_batches
+from hf_incremental.data.digests import LEARNED, DatasetDigest
+from hf_incremental.data.labels import in_order, model_labels
 from hf_incremental.errors import DataError
-from hf_incremental.quick import quickly
-from hf_incremental.rows import DatasetRows, sweep
-from hf_incremental.rows.labels import in_order, model_labels
 from hf_incremental.ssfn.model import SSFNModel
 from hf_incremental.ssfn.model_learner import SSFNLearner
-from hf_incremental.tasks import Labelled, task_type
-from hf_incremental.trainer.row_sets import LEARNED, RowSet
+from hf_incremental.tasks import Examples, task_type
 from hf_incremental.trainer.setting import Setting
 
 OVERLAP = 0.25
@@ -42,25 +42,25 @@ def solved(
 
 def feed(
     model: SSFNModel,
-    rows: DatasetRows,
+    rows: DatasetInputs,
     targets: Sequence[Any],
     take: Callable[[Tensor, list[Any]], None],
     progress: str | None,
 ) -> None:
     """Hand the features and targets of each of this process's batches to `take`."""
-    with quickly(model):
-        for positions, batch in sweep(model, rows, progress=progress, shared=True):
+    with fast_inference(model):
+        for positions, batch in inference_batches(model, rows, progress=progress, shared=True):
             take(model.features(**batch), [targets[position] for position in positions.tolist()])
 
 
 def learn_in_closed_form(
-    model: SSFNModel, state: State | None, new: Labelled, setting: Setting
+    model: SSFNModel, state: State | None, new: Examples, setting: Setting
 ) -> tuple[State, dict[str, Any]]:
     """The new state, and what the task's record should say. The model changes only if this succeeds."""
     config, kind, rows, targets = setting.config, new.kind, new.rows, new.targets
-    assert isinstance(rows, DatasetRows)
+    assert isinstance(rows, DatasetInputs)
     learner = open_learner(model, state, problem_type=kind.problem_type, **config.ssfn_settings())
-    these = RowSet(rows, targets)
+    these = DatasetDigest(rows, targets)
     if state and not config.allow_repeat:
         _guard_repeats(these, state)
     with learner.adding_shares() as add, setting.autocast():
@@ -70,7 +70,7 @@ def learn_in_closed_form(
     return solved(learner, state, digests, rows.label_names or in_order(learner.labels)), record
 
 
-def _guard_repeats(these: RowSet, state: State) -> None:
+def _guard_repeats(these: DatasetDigest, state: State) -> None:
     status = state.ssfn["digests"]
     if status.get(these.digest) == LEARNED:
         raise DataError(

@@ -11,10 +11,10 @@ from torch.utils._pytree import tree_map
 from torch.utils.data import DataLoader
 from transformers import Trainer, TrainingArguments
 
-from hf_incremental.quick import Shortcuts
-from hf_incremental.rows.padding import IGNORED
-from hf_incremental.rows.sweep import similar_lengths
-from hf_incremental.sharding import is_sharded
+from hf_incremental.backend.fast_path import FastPath
+from hf_incremental.backend.sharding import is_sharded
+from hf_incremental.data.inference import similar_lengths
+from hf_incremental.data.padding import IGNORED
 from hf_incremental.tasks import RowTask, task_type
 from hf_incremental.trainer.loaders import Positions
 from hf_incremental.trainer.tuning import replaced
@@ -38,7 +38,7 @@ class Evaluating:
     def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
         step, rows = self.prediction_step, getattr(dataloader, "dataset", None)
         if not self.args.torch_compile:
-            step = partial(_within, Shortcuts(self.model, training=False), step)
+            step = partial(_within, FastPath(self.model, training=False), step)
         size, device = self.args.per_device_eval_batch_size, self.args.device
         if isinstance(rows, Positions) and self._may_sort(rows):
             # The user's size bounds the memory, which on a CPU matters only to one who has lowered it.
@@ -63,7 +63,7 @@ class Evaluating:
         return fits and not (own_steps or watched or per_token or args.dataloader_num_workers)
 
 
-def _within(shortcuts: Shortcuts, step: Any, *args: Any, **kwargs: Any) -> Any:
+def _within(shortcuts: FastPath, step: Any, *args: Any, **kwargs: Any) -> Any:
     with shortcuts():
         return step(*args, **kwargs)
 

@@ -12,20 +12,20 @@ from torch import Tensor
 from hf_incremental.checkpoint.fingerprint import fingerprint
 from hf_incremental.checkpoint.state import State
 from hf_incremental.config import DEFAULT_REPLAY_PER_LABEL, DEFAULT_REPLAY_ROWS, IncrementalConfig
+from hf_incremental.data import Batch
+from hf_incremental.data.digests import DatasetDigest
+from hf_incremental.data.sampling import shuffled
 from hf_incremental.errors import IncrementalError
-from hf_incremental.protect.fisher import fisher_of
-from hf_incremental.protect.importance import Importance
-from hf_incremental.replay.border_control import BorderControl
-from hf_incremental.replay.buffer import ReplayBuffer, beside, records_of
-from hf_incremental.replay.candidates import Reading, read
-from hf_incremental.replay.default_mix import CoreAndBorder
-from hf_incremental.replay.fdr import FractionalDataRetention
-from hf_incremental.replay.selection import RandomRows, Selection
-from hf_incremental.rows import Batch
-from hf_incremental.rows.chances import shuffled
-from hf_incremental.tasks import Labelled, TaskType
+from hf_incremental.strategies.fisher.diagonal import fisher_of
+from hf_incremental.strategies.fisher.importance import Importance
+from hf_incremental.strategies.replay.border_control import BorderControl
+from hf_incremental.strategies.replay.buffer import ReplayBuffer, beside, records_of
+from hf_incremental.strategies.replay.candidates import FeaturesAndLosses, read
+from hf_incremental.strategies.replay.default_mix import CoreAndBorder
+from hf_incremental.strategies.replay.fdr import FractionalDataRetention
+from hf_incremental.strategies.replay.selection import RandomRows, Selection
+from hf_incremental.tasks import Examples, TaskType
 from hf_incremental.trainer.protection import Protection
-from hf_incremental.trainer.row_sets import RowSet
 from hf_incremental.trainer.setting import Setting
 
 IMPORTANCE_ROWS = 256
@@ -39,11 +39,11 @@ ONE_IN, ADAPTIVE_ONE_IN = 50, 20
 class FinetuneTask(ABC):
     """Creating it leaves the model as it is, and `start` readies the model for the training loop."""
 
-    given: Labelled
+    given: Examples
     """The task's rows, or a sample of them."""
-    new: Labelled
+    new: Examples
     """Those of them that are trained on."""
-    rows: Labelled
+    rows: Examples
     """`new`, followed by the replay rows."""
     size: int
     """How many rows the task has."""
@@ -74,16 +74,16 @@ class FinetuneTask(ABC):
         self.buffer = ReplayBuffer(_selection(config, budget, setting.args.seed), stored)
         self.protection = Protection(config, kind.is_language)
 
-    def _divide(self, given: Labelled) -> None:
+    def _divide(self, given: Examples) -> None:
         """Take the task's rows, and set some aside."""
-        self.given, self.digest = given, RowSet(given.rows, given.contents()).digest
+        self.given, self.digest = given, DatasetDigest(given.rows, given.contents()).digest
         self.buffer.give_way(given)
         aside = self._set_aside(given) if len(given) else []
         self.buffer.held = self.buffer.held + records_of(given, aside, self.number, held_out=True)
         self.new = given.only(sorted(set(range(len(given))).difference(aside))) if aside else given
         self.rows = self.new.then(beside(given, self.buffer.replayed))
 
-    def _set_aside(self, given: Labelled) -> list[int]:
+    def _set_aside(self, given: Examples) -> list[int]:
         if self.setting.config.replay == "none":
             return []
         return self.buffer.to_set_aside(given, self._one_in, self.setting.args.seed)
@@ -115,7 +115,7 @@ class FinetuneTask(ABC):
         return bool(self.state and any(task["rows"] for task in self.state.tasks)) or self.kind.is_language
 
     @abstractmethod
-    def _stand_ins(self) -> Labelled:
+    def _stand_ins(self) -> Examples:
         """Rows that show which weights the model needs, where none of its old rows are at hand."""
 
     @abstractmethod
@@ -135,12 +135,12 @@ class FinetuneTask(ABC):
     def amount(self, batch: Batch) -> Tensor | int:
         """How much a batch counts in its step."""
 
-    def _read(self, description: str) -> Reading:
+    def _read(self, description: str) -> FeaturesAndLosses:
         with self.setting.autocast():
             return read(self.model, self.rows, self.setting.progress(description))
 
     @abstractmethod
-    def _consolidate(self) -> tuple[dict[str, Tensor], Reading | None]:
+    def _consolidate(self) -> tuple[dict[str, Tensor], FeaturesAndLosses | None]:
         """The statistics to store, and the model's reading of `rows` if that took one."""
 
     def finish(self) -> State:
@@ -168,7 +168,7 @@ class FinetuneTask(ABC):
             replay=buffer.rows if keeps and len(buffer) else None,
         )
 
-    def _fisher(self, rows: Labelled) -> dict[str, Tensor]:
+    def _fisher(self, rows: Examples) -> dict[str, Tensor]:
         args = self.setting.args
         order = shuffled(len(rows), args.seed)[:IMPORTANCE_ROWS]
         # A long row holds many examples.

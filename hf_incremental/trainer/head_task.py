@@ -10,9 +10,13 @@ from torch import Tensor
 
 from hf_incremental.checkpoint.locate import learned_labels
 from hf_incremental.checkpoint.state import State
+from hf_incremental.data import Batch, DatasetInputs, ListedInputs
+from hf_incremental.data.labels import has_labels, labels_after, model_labels
+from hf_incremental.data.padding import Padding
+from hf_incremental.data.sampling import sampled
 from hf_incremental.errors import DataError
 from hf_incremental.files.table import quoted
-from hf_incremental.heads.linear import (
+from hf_incremental.head import (
     add_labels,
     find_head,
     fresh_outputs,
@@ -21,13 +25,9 @@ from hf_incremental.heads.linear import (
     row_features,
     set_head,
 )
-from hf_incremental.replay.generated import random_rows
-from hf_incremental.replay.schedule import replay_draws
-from hf_incremental.rows import Batch, DatasetRows, ListedRows
-from hf_incremental.rows.chances import sampled
-from hf_incremental.rows.labels import has_labels, labels_after, model_labels
-from hf_incremental.rows.padding import Padding
-from hf_incremental.tasks import Labelled, TaskType
+from hf_incremental.strategies.pseudo_rehearsal.generation import random_rows
+from hf_incremental.strategies.replay.schedule import replay_draws
+from hf_incremental.tasks import Examples, TaskType
 from hf_incremental.trainer.finetune import IMPORTANCE_ROWS, FinetuneTask
 from hf_incremental.trainer.setting import Setting
 from hf_incremental.trainer.tuning import steady_batch_norms, without_dropout
@@ -39,7 +39,7 @@ class HeadTask(FinetuneTask):
     """`rows` is None only for preparing a model without any."""
 
     def __init__(
-        self, model: Any, kind: TaskType, state: State | None, rows: DatasetRows | None, setting: Setting
+        self, model: Any, kind: TaskType, state: State | None, rows: DatasetInputs | None, setting: Setting
     ) -> None:
         super().__init__(model, kind, state, setting)
         find_head(model)
@@ -48,12 +48,12 @@ class HeadTask(FinetuneTask):
         """The outputs that have been learned."""
         self.has_old = bool(learned)
         if rows is None:
-            given = Labelled(kind, ListedRows([], Padding.of(model, setting.processor)), [], known)
+            given = Examples(kind, ListedInputs([], Padding.of(model, setting.processor)), [], known)
         elif setting.preparing and not has_labels(rows):
-            given = self._as_predicted(Labelled(kind, rows, [], known))
+            given = self._as_predicted(Examples(kind, rows, [], known))
         else:
             targets = kind.targets(rows, known)
-            given = Labelled(kind, rows, targets, known)
+            given = Examples(kind, rows, targets, known)
             given.names = labels_after(rows, known, self.has_old, given.labels()) if kind.has_labels else known
         self._is_old = torch.isin(torch.arange(len(given.names)), self.old)
         self._check(given, learned)
@@ -62,7 +62,7 @@ class HeadTask(FinetuneTask):
         replayed = len(self.buffer.replayed)
         self.draws = replayed if self.buffer.selection.appends else replay_draws(len(self.new), replayed)
 
-    def _check(self, given: Labelled, learned: set[str]) -> None:
+    def _check(self, given: Examples, learned: set[str]) -> None:
         if self.setting.preparing and not learned:
             raise DataError("The model has learned nothing yet, so there is nothing to prepare. Teach it a task.")
         if self.setting.preparing and (unknown := given.labels() - learned):
@@ -71,16 +71,16 @@ class HeadTask(FinetuneTask):
                 f"{quoted(sorted(learned), 5)}. Prepare it on old rows only, with the labels spelled as it spells them."
             )
 
-    def _as_predicted(self, rows: Labelled) -> Labelled:
+    def _as_predicted(self, rows: Examples) -> Examples:
         """The rows, with the model's own predictions as their targets."""
         with self.setting.autocast():
-            return Labelled(self.kind, rows.rows, rows.outcomes(self.model), model_labels(self.model))
+            return Examples(self.kind, rows.rows, rows.outcomes(self.model), model_labels(self.model))
 
-    def _stand_ins(self) -> Labelled:
+    def _stand_ins(self) -> Examples:
         rows = self.new.only(sampled(len(self.new), IMPORTANCE_ROWS))
         if not len(rows):
             inputs = random_rows(self.model, self.setting.processor, IMPORTANCE_ROWS, self.setting.args.seed)
-            rows = Labelled(self.kind, ListedRows(inputs, rows.rows.padding), [], rows.names)
+            rows = Examples(self.kind, ListedInputs(inputs, rows.rows.padding), [], rows.names)
         return self._as_predicted(rows)
 
     def _grow_head(self) -> None:

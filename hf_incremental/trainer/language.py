@@ -15,19 +15,19 @@ from torch import Tensor
 from torch.nn import functional
 
 from hf_incremental.architecture import has_been_trained
+from hf_incremental.backend.distributed import shard
 from hf_incremental.checkpoint.state import State
+from hf_incremental.data import Batch, ListedInputs, evaluating, for_each_row, on_device
+from hf_incremental.data.collation import Collator
+from hf_incremental.data.encoding import max_tokens
+from hf_incremental.data.padding import IGNORED
+from hf_incremental.data.streams import content_of, is_stream, without
 from hf_incremental.errors import DataError
-from hf_incremental.processes import dealt
-from hf_incremental.protect.token_distillation import divergence, likeliest
-from hf_incremental.replay.buffer import PLACES_PER_HELD_ROW, beside, records_of
-from hf_incremental.replay.candidates import Reading
-from hf_incremental.replay.generated import generated_rows
-from hf_incremental.rows import Batch, ListedRows, evaluating, for_each_row, on_device
-from hf_incremental.rows.collation import Collator
-from hf_incremental.rows.encoding import max_tokens
-from hf_incremental.rows.padding import IGNORED
-from hf_incremental.rows.streams import content_of, is_stream, without
-from hf_incremental.tasks import Labelled, LanguageTask
+from hf_incremental.strategies.distillation.token_losses import divergence, likeliest
+from hf_incremental.strategies.pseudo_rehearsal.generation import generated_rows
+from hf_incremental.strategies.replay.buffer import PLACES_PER_HELD_ROW, beside, records_of
+from hf_incremental.strategies.replay.candidates import FeaturesAndLosses
+from hf_incremental.tasks import Examples, LanguageTask
 from hf_incremental.tasks.texts import listed_rows, padding_of, tokenized
 from hf_incremental.trainer.finetune import FinetuneTask
 from hf_incremental.trainer.setting import Setting
@@ -81,13 +81,13 @@ class LanguageModelTask(FinetuneTask):
         count = min(MAX_HELD_ROWS, self._held_places(), self.size // self._one_in, len(copies) // 2)
         return [at for at, key in enumerate(keys) if copies[key] == 1][:count]
 
-    def _listed(self, items: list[Any]) -> ListedRows:
+    def _listed(self, items: list[Any]) -> ListedInputs:
         keep_columns = not self.setting.args.remove_unused_columns
         return listed_rows(self.kind, items, self.model, self.setting.processor, self.collator, keep_columns)
 
-    def _labelled(self, rows: list[Batch]) -> Labelled:
-        return Labelled(
-            self.kind, ListedRows(rows, padding_of(self.model, self.setting.processor)), [()] * len(rows), []
+    def _labelled(self, rows: list[Batch]) -> Examples:
+        return Examples(
+            self.kind, ListedInputs(rows, padding_of(self.model, self.setting.processor)), [()] * len(rows), []
         )
 
     def _held_places(self) -> int:
@@ -96,7 +96,7 @@ class LanguageModelTask(FinetuneTask):
         tasks = 1 + max(len({record["task"] for record in self.buffer.replayed}), not self.setting.preparing)
         return self.buffer.places(False, tasks) // PLACES_PER_HELD_ROW
 
-    def _set_aside(self, given: Labelled) -> list[int]:
+    def _set_aside(self, given: Examples) -> list[int]:
         generated = min(self._held_places(), MAX_HELD_ROWS, len(given) // PLACES_PER_HELD_ROW)
         return list(range(generated if self.dataset is None else self._aside))
 
@@ -127,7 +127,7 @@ class LanguageModelTask(FinetuneTask):
         self.buffer.replayed = records_of(rows, range(held, len(rows)))
         self.rows = self.new.then(beside(self.given, self.buffer.replayed))
 
-    def _stand_ins(self) -> Labelled:
+    def _stand_ins(self) -> Examples:
         return self.new
 
     def _ready(self) -> None:
@@ -180,7 +180,7 @@ class LanguageModelTask(FinetuneTask):
         size, tokens = args.per_device_train_batch_size * args.world_size, int(self._tokens[positions].sum())
         weight = DISTILL_SCALE * config.distill_weight * self.protection.emphasis * args.world_size / max(1, tokens)
         for start in range(0, len(positions), size):
-            own, is_idle = dealt(positions[start : start + size], args.process_index, args.world_size)
+            own, is_idle = shard(positions[start : start + size], args.process_index, args.world_size)
             batch = self._replay.batch(own)
             self.protection.count_activations(not is_idle)
             labels = self.kind.predicted(batch["labels"]).flatten()
@@ -196,7 +196,7 @@ class LanguageModelTask(FinetuneTask):
                 losses = functional.cross_entropy(logits.float(), targets, reduction="none")
             yield weight * (not is_idle) * losses.sum()
 
-    def _consolidate(self) -> tuple[dict[str, Tensor], Reading | None]:
+    def _consolidate(self) -> tuple[dict[str, Tensor], FeaturesAndLosses | None]:
         return {}, None
 
 

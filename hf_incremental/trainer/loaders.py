@@ -12,15 +12,15 @@ from torch.utils.data import BatchSampler, DataLoader, Dataset
 from transformers.trainer_pt_utils import LengthGroupedSampler
 from transformers.trainer_utils import seed_worker
 
+from hf_incremental.data import Inputs
+from hf_incremental.data.labels import has_labels
+from hf_incremental.data.streams import is_stream
 from hf_incremental.errors import DataError
 from hf_incremental.files.table import quoted
-from hf_incremental.replay.schedule import MixedEpochs
-from hf_incremental.rows import Source
-from hf_incremental.rows.labels import has_labels
-from hf_incremental.rows.streams import is_stream
-from hf_incremental.tasks import Labelled, LanguageTask, labelled, task_type
+from hf_incremental.strategies.replay.schedule import MixedEpochs
+from hf_incremental.tasks import Examples, LanguageTask, labelled, task_type
 from hf_incremental.tasks.texts import tokenized
-from hf_incremental.trainer.batches import DealtBatches, loader_with
+from hf_incremental.trainer.batches import ShardedBatches, loader_with
 from hf_incremental.trainer.starting import dataset_rows
 from hf_incremental.trainer.tuning import replaced
 
@@ -41,15 +41,15 @@ class Positions(Dataset[int]):
         return position
 
 
-def _collate(rows: Labelled | Source, training: bool, positions: Sequence[int]) -> dict[str, Any]:
-    source = rows.rows if isinstance(rows, Labelled) else rows
+def _collate(rows: Examples | Inputs, training: bool, positions: Sequence[int]) -> dict[str, Any]:
+    source = rows.rows if isinstance(rows, Examples) else rows
     batch: dict[str, Any] = rows.batch(positions) | source.extras(positions)
     if training:
         batch[POSITIONS] = list(positions)
     return batch
 
 
-def _loader(rows: Labelled | Source, args: Any, order: MixedEpochs | None = None) -> DataLoader[int]:
+def _loader(rows: Examples | Inputs, args: Any, order: MixedEpochs | None = None) -> DataLoader[int]:
     """For training if there is an `order`, and otherwise for evaluation."""
     training = order is not None
     return DataLoader(
@@ -111,7 +111,7 @@ class Loading:
         return MixedEpochs(lengths, new, task.draws, strategy, step_rows, seed)
 
     def _dealt(self, like: DataLoader[Any], order: Any, batch_size: int) -> DataLoader[Any]:
-        batches = DealtBatches(order, batch_size, self.args)
+        batches = ShardedBatches(order, batch_size, self.args)
         if not len(batches):
             raise DataError(f"`dataloader_drop_last` leaves nothing of {len(order)} rows. Lower the batch size.")
         self._ends_idle = batches.ends_idle
@@ -131,7 +131,7 @@ class Loading:
                 return super().get_test_dataloader(dataset)  # type: ignore[misc]
         source = dataset_rows(self.model, test_dataset, self.data_collator, self._setting())
         rows = labelled(self.model, source) if has_labels(source) else source
-        if isinstance(rows, Labelled) and (unknown := rows.labels().difference(rows.names)):
+        if isinstance(rows, Examples) and (unknown := rows.labels().difference(rows.names)):
             logging.getLogger(__name__).warning(
                 f"The model lacks the labels {quoted(sorted(unknown))}, and the loss leaves them out."
             )

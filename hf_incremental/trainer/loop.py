@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hf_incremental.backend.fast_path import FastPath
+from hf_incremental.data.padding import IGNORED
 from hf_incremental.errors import IncrementalError
-from hf_incremental.quick import Shortcuts
-from hf_incremental.rows.padding import IGNORED
 from hf_incremental.trainer.finetune import FinetuneTask
 from hf_incremental.trainer.head_task import HeadTask
 from hf_incremental.trainer.language import LanguageModelTask
@@ -44,7 +44,7 @@ class Loop:
         self._part: _Part | None = None
         # These wrap the model only once the loop has begun.
         is_wrapped = trainer.args.torch_compile or trainer.accelerator.is_fsdp2
-        self._shortcuts: Any = nullcontext if is_wrapped else Shortcuts(task.model, training=True)
+        self._shortcuts: Any = nullcontext if is_wrapped else FastPath(task.model, training=True)
 
     @contextmanager
     def installed(self) -> Iterator[None]:

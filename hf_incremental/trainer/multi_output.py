@@ -9,17 +9,22 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from hf_incremental.heads.linear import find_head, head_values, set_head
-from hf_incremental.heads.refit import Examples, drawn_features, least_squares_head, logistic_head
-from hf_incremental.heads.statistics import CHUNK_ROWS, LabelStatistics
-from hf_incremental.protect.distillation import FeatureDistillation
-from hf_incremental.replay.buffer import beside, records_of
-from hf_incremental.replay.candidates import Reading
-from hf_incremental.replay.generated import random_rows
-from hf_incremental.replay.schedule import replay_draws
-from hf_incremental.rows import Batch, ListedRows
-from hf_incremental.rows.chances import sampled
-from hf_incremental.tasks import Labelled
+from hf_incremental.data import Batch, ListedInputs
+from hf_incremental.data.sampling import sampled
+from hf_incremental.head import find_head, head_values, set_head
+from hf_incremental.strategies.alignment.refit import (
+    WeightedFeatures,
+    drawn_features,
+    least_squares_head,
+    logistic_head,
+)
+from hf_incremental.strategies.alignment.statistics import CHUNK_ROWS, LabelStatistics
+from hf_incremental.strategies.distillation.losses import FeatureDistillation
+from hf_incremental.strategies.pseudo_rehearsal.generation import random_rows
+from hf_incremental.strategies.replay.buffer import beside, records_of
+from hf_incremental.strategies.replay.candidates import FeaturesAndLosses
+from hf_incremental.strategies.replay.schedule import replay_draws
+from hf_incremental.tasks import Examples
 from hf_incremental.trainer.head_task import FeatureTask
 from hf_incremental.trainer.tuning import calibrate_batch_norms
 
@@ -32,7 +37,7 @@ NEVER = -20.0
 
 
 class MultiOutputTask(FeatureTask):
-    def _stand_ins(self) -> Labelled:
+    def _stand_ins(self) -> Examples:
         rows = super()._stand_ins()
         if not self.kind.has_labels:
             # A squared error has no gradient at the model's own prediction. One of 1 gives the Fisher information.
@@ -81,7 +86,7 @@ class MultiOutputTask(FeatureTask):
             "rows, and run `prepare` first on any old rows that you still have."
         )
         if inputs := random_rows(self.model, self.setting.processor, RANDOM_ROWS, self.setting.args.seed):
-            rows = self._as_predicted(Labelled(self.kind, ListedRows(inputs, self.new.rows.padding), [], []))
+            rows = self._as_predicted(Examples(self.kind, ListedInputs(inputs, self.new.rows.padding), [], []))
             self.buffer.replayed = records_of(rows, range(len(rows)))
             self.rows = self.new.then(beside(self.given, self.buffer.replayed))
             self.draws = replay_draws(len(self.new), len(rows))
@@ -100,15 +105,17 @@ class MultiOutputTask(FeatureTask):
         outputs = functional.linear(features, *self._previous_head)
         return outputs.sigmoid() * self._is_old if self.kind.has_labels else outputs
 
-    def _stand_in_examples(self) -> Examples | None:
+    def _stand_in_examples(self) -> WeightedFeatures | None:
         """Features like those of the old rows, with what the previous head makes of them. One Gaussian is too coarse
         for labels, so they have it only for want of replay rows."""
         if not self._pooled.counts[0] or (self.kind.has_labels and self.buffer.replayed):
             return None
         features = drawn_features(self._pooled, self.setting.args.seed)
-        return Examples(features, self._previous(features), self._pooled.counts.expand(len(features)) / len(features))
+        return WeightedFeatures(
+            features, self._previous(features), self._pooled.counts.expand(len(features)) / len(features)
+        )
 
-    def _refit(self, features: Tensor, drawn: Examples | None, seen: LabelStatistics) -> None:
+    def _refit(self, features: Tensor, drawn: WeightedFeatures | None, seen: LabelStatistics) -> None:
         # With nothing known of a regression's old rows, a free fit could undo all that its head knew.
         blind = self.has_old and not (drawn or self.kind.has_labels)
         if blind or not self.setting.config.realign_head or find_head(self.model).bias is None:
@@ -118,7 +125,9 @@ class MultiOutputTask(FeatureTask):
         weights = [len(self.new) / len(fresh)] * len(fresh) + [
             1.0 if drawn else record["weight"] for record in self.buffer.replayed
         ]
-        rows = Examples(features[positions], self._targets(positions).view(len(positions), -1), torch.tensor(weights))
+        rows = WeightedFeatures(
+            features[positions], self._targets(positions).view(len(positions), -1), torch.tensor(weights)
+        )
         fit = logistic_head if self.kind.has_labels else least_squares_head
         set_head(self.model, self.given.names, *fit(rows + drawn if drawn else rows, *head_values(self.model), seen))
 
@@ -127,7 +136,7 @@ class MultiOutputTask(FeatureTask):
             inputs["labels"] = self._targets(positions).to(inputs["labels"], non_blocking=True)
         return super().terms(positions, inputs, loss_of)
 
-    def _consolidate(self) -> tuple[dict[str, Tensor], Reading | None]:
+    def _consolidate(self) -> tuple[dict[str, Tensor], FeaturesAndLosses | None]:
         counts = self._counts() if self.kind.has_labels else torch.ones(len(self.given.names))
         if not len(self.new):
             return (self.state.statistics if self.state else {"counts": counts}), None

@@ -4,10 +4,10 @@ from typing import Any
 
 from hf_incremental.config import DEFAULT_ALPHA, DEFAULT_SHARE, IncrementalConfig
 from hf_incremental.errors import IncrementalError
-from hf_incremental.protect.adaptation import LANGUAGE_START, Adaptation
-from hf_incremental.protect.ewc import ElasticPenalty
-from hf_incremental.protect.importance import Importance
-from hf_incremental.protect.shutoff import FisherShutoffCallback
+from hf_incremental.strategies.adaptation import LANGUAGE_START, Adaptation
+from hf_incremental.strategies.ewc.penalty import ElasticPenalty
+from hf_incremental.strategies.fisher.importance import Importance
+from hf_incremental.strategies.shutoff.callback import FisherShutoffCallback
 
 
 class Protection:

@@ -17,9 +17,9 @@ from hf_incremental.config import IncrementalConfig
 from hf_incremental.errors import IncrementalError
 from hf_incremental.hub.card import model_card
 from hf_incremental.hub.edits import CARD
-from hf_incremental.hub.parcel import Parcel, check_base
+from hf_incremental.hub.push import push
 from hf_incremental.hub.repository import Repository, explained
-from hf_incremental.hub.upload import push
+from hf_incremental.hub.upload import Upload, check_base
 
 # `Trainer`'s arguments for a card, and the metadata that each fills. It has no use for the others.
 _METADATA = {"language": "language", "license": "license", "tags": "tags", "dataset_tags": "datasets"}
@@ -110,12 +110,12 @@ class Publishing:
         self.save_model(_internal_call=True)
         if not self.args.should_save:
             return
-        parcel = self._parcel(Path(self.args.output_dir), self.incremental.hub_rows, card.get("finetuned_from"))
-        path, tag = parcel.folder / CARD, f"task-{len(parcel.manifest['tasks'])}"
+        upload = self._upload(Path(self.args.output_dir), self.incremental.hub_rows, card.get("finetuned_from"))
+        path, tag = upload.folder / CARD, f"task-{len(upload.manifest['tasks'])}"
         with reported(f"{path} cannot be written"):
             earlier = [path.read_text(encoding="utf-8")] if path.exists() else []
             path.write_text(
-                model_card(parcel, self._repository_name(), earlier, self._metadata(card), tag), encoding="utf-8"
+                model_card(upload, self._repository_name(), earlier, self._metadata(card), tag), encoding="utf-8"
             )
 
     def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
@@ -149,17 +149,17 @@ class Publishing:
         **options: Any,
     ) -> Any:
         rows = IncrementalConfig(hub_rows=hub_rows or self.incremental.hub_rows).hub_rows
-        parcel = self._parcel(folder, rows, base_model)
-        repository = self._repository(*target, private_rows=parcel.has_rows and rows == "private")
+        upload = self._upload(folder, rows, base_model)
+        repository = self._repository(*target, private_rows=upload.has_rows and rows == "private")
         self.callback_handler.on_push_begin(self.args, self.state, self.control)
         options.setdefault("metadata", self._metadata({}))
-        upload = partial(push, parcel, repository, **options)
-        return upload() if blocking else repository.api.run_as_future(upload)
+        send = partial(push, upload, repository, **options)
+        return send() if blocking else repository.api.run_as_future(send)
 
-    def _parcel(self, folder: Path, hub_rows: str, base_model: str | None) -> Parcel:
+    def _upload(self, folder: Path, hub_rows: str, base_model: str | None) -> Upload:
         if not attached(self.model):
             raise IncrementalError("The model has learned no task, so it has no incremental state. Call `train` first.")
-        return Parcel(folder, hub_rows != "none", base_model)
+        return Upload(folder, hub_rows != "none", base_model)
 
     def _repository_name(self) -> str:
         return str(self.args.hub_model_id or self.hub_model_id or Path(self.args.output_dir).absolute().name)

@@ -9,20 +9,20 @@ from torch import Tensor
 from transformers import TrainerCallback
 from transformers.trainer_utils import get_last_checkpoint
 
-from hf_incremental.checkpoint.locate import MARK
+from hf_incremental.backend.distributed import distributed_context, gathered
+from hf_incremental.checkpoint.locate import STATE_ID
 from hf_incremental.checkpoint.publish import read_config
-from hf_incremental.checkpoint.wrapping import mark_adapter
+from hf_incremental.checkpoint.wrapping import record_in_adapter
+from hf_incremental.data.labels import model_labels
 from hf_incremental.errors import CheckpointError, IncrementalError
-from hf_incremental.heads.linear import head_values, set_head
-from hf_incremental.processes import gathered, together
-from hf_incremental.rows.labels import model_labels
+from hf_incremental.head import head_values, set_head
 from hf_incremental.tasks import task_type
 
 
 def check_resumable(checkpoint: str | bool | None, output_dir: str, model: Any) -> None:
     """Tasks often share an output folder, and another task's last checkpoint would pass for this one, finished."""
     folder = get_last_checkpoint(output_dir) if checkpoint is True else checkpoint
-    if folder and read_config(Path(folder)).get(MARK) != getattr(model.config, MARK):
+    if folder and read_config(Path(folder)).get(STATE_ID) != getattr(model.config, STATE_ID):
         raise CheckpointError(
             f"{folder} is not a checkpoint of this task. Resume with the model and the rows that it started from, "
             "or leave out `resume_from_checkpoint`."
@@ -48,7 +48,7 @@ class Snapshot:
         self._model.zero_grad()
         vars(self._model.config).clear()
         vars(self._model.config).update(self._config)
-        mark_adapter(self._model)
+        record_in_adapter(self._model)
 
 
 class FiniteLoss(TrainerCallback):
@@ -67,7 +67,7 @@ class FiniteLoss(TrainerCallback):
             self.on_epoch_end(args, state, control)
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        with together(args):
+        with distributed_context(args):
             finite = all(gathered(bool(self._finite)))
         if not finite:
             raise IncrementalError(

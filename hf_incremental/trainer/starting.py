@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from hf_incremental.checkpoint.state import State
+from hf_incremental.data import DatasetInputs, Inputs
+from hf_incremental.data.collation import Collator
+from hf_incremental.data.labels import has_labels
+from hf_incremental.data.streams import Spool, is_stream
 from hf_incremental.errors import DataError
-from hf_incremental.rows import DatasetRows, Source
-from hf_incremental.rows.collation import Collator
-from hf_incremental.rows.labels import has_labels
-from hf_incremental.rows.streams import Spool, is_stream
 from hf_incremental.tasks import LanguageTask, task_type
 from hf_incremental.tasks.texts import listed_rows, tokenized
 from hf_incremental.trainer.classification import ClassificationTask
@@ -29,12 +29,12 @@ _HEAD_TASKS: dict[str, type[HeadTask]] = {
 
 def dataset_rows(
     model: Any, dataset: Any, collator: Collator | None, setting: Setting, training: bool = False
-) -> DatasetRows:
+) -> DatasetInputs:
     """Of a stream, training reads as many rows as its steps can take."""
     if is_stream(dataset):
         steps = setting.args.max_steps if training else -1
         dataset = Spool(dataset, steps * setting.step_rows if steps > 0 else None)
-    return DatasetRows(dataset, model, setting.processor, collator, not setting.args.remove_unused_columns)
+    return DatasetInputs(dataset, model, setting.processor, collator, not setting.args.remove_unused_columns)
 
 
 def new_task(model: Any, state: State | None, dataset: Any, collator: Collator, setting: Setting) -> FinetuneTask:
@@ -48,13 +48,13 @@ def new_task(model: Any, state: State | None, dataset: Any, collator: Collator, 
     return _HEAD_TASKS[kind.flag](model, kind, state, rows, setting)
 
 
-def evaluation_rows(model: Any, datasets: Any, collator: Collator, setting: Setting) -> list[Source]:
+def evaluation_rows(model: Any, datasets: Any, collator: Collator, setting: Setting) -> list[Inputs]:
     """The labelled parts of an `eval_dataset`. A language model's are samples."""
     parts = [part for part in (datasets.values() if isinstance(datasets, Mapping) else [datasets]) if part is not None]
     kind = task_type(model)
     if not isinstance(kind, LanguageTask):
         return [rows for part in parts if has_labels(rows := dataset_rows(model, part, collator, setting))]
-    found: list[Source] = []
+    found: list[Inputs] = []
     for part in parts:
         dataset, collate = tokenized(kind, part, model, setting.processor, collator)
         items = sample_of(dataset, SAMPLE_ROWS, 0)[1]

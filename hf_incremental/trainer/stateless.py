@@ -10,18 +10,18 @@ from torch.nn import functional
 from tqdm.auto import tqdm
 from transformers import PreTrainedTokenizerBase
 
-from hf_incremental.heads.linear import head_inputs
-from hf_incremental.heads.realign import realigned_head
-from hf_incremental.heads.stand_ins import stand_in_features
-from hf_incremental.heads.statistics import LabelStatistics
-from hf_incremental.processes import copy_from_main, on_main
-from hf_incremental.protect.channels import MAX_CHANNELS, Channels, has_room
-from hf_incremental.protect.old_words import OldWords
-from hf_incremental.protect.veto import FOLDS, Veto
-from hf_incremental.rows import evaluating
-from hf_incremental.rows.chances import shuffled
-from hf_incremental.rows.padding import split
-from hf_incremental.tasks import Labelled
+from hf_incremental.backend.distributed import copy_from_main, on_main
+from hf_incremental.data import evaluating
+from hf_incremental.data.padding import split
+from hf_incremental.data.sampling import shuffled
+from hf_incremental.head import head_inputs
+from hf_incremental.strategies.alignment.softmax import aligned_head
+from hf_incremental.strategies.alignment.statistics import LabelStatistics
+from hf_incremental.strategies.pseudo_rehearsal.inversion import inverted_features
+from hf_incremental.strategies.veto.channels import MAX_CHANNELS, Channels, has_room
+from hf_incremental.strategies.veto.old_words import OldWords
+from hf_incremental.strategies.veto.veto import FOLDS, Veto
+from hf_incremental.tasks import Examples
 from hf_incremental.trainer.setting import Setting
 
 MIN_STAND_IN_ROWS = 30
@@ -56,7 +56,7 @@ def _extras(recalled: Tensor, veto: Veto | None) -> dict[str, Tensor]:
 class Recall:
     """One task's care for the labels that are known from stand-ins. `ids` are the labels of the rows `new`."""
 
-    def __init__(self, model: Any, stored: dict[str, Tensor], new: Labelled, ids: Tensor, setting: Setting) -> None:
+    def __init__(self, model: Any, stored: dict[str, Tensor], new: Examples, ids: Tensor, setting: Setting) -> None:
         self._model, self._new, self._ids, self._setting = model, new, ids, setting
         self._recalled, veto = _recalled(stored, len(new.names)), Veto.from_tensors(stored)
         self._veto = veto and veto.grown(len(new.names), len(model.get_input_embeddings().weight))
@@ -84,7 +84,7 @@ class Recall:
         )
         new, seed, progress = self._new, self._setting.args.seed, self._setting.progress("Recalling")
         with self._setting.autocast():
-            features, ids = on_main(lambda: stand_in_features(self._model, new.rows, labels, seed, progress))
+            features, ids = on_main(lambda: inverted_features(self._model, new.rows, labels, seed, progress))
         if self._made_up:
             with head_inputs(self._model) as seen:
                 given = self._logits(self._made_up).argmax(1).cpu()
@@ -165,7 +165,7 @@ class Recall:
         for fold in tqdm(range(FOLDS), desc=progress, disable=not progress, leave=False):
             part = rows[fold::FOLDS]
             others = torch.ones(len(self._ids), dtype=torch.bool).index_fill(0, part, False)
-            head = realigned_head(earlier.add(features[others], self._ids[others]), self._setting.args.seed)
+            head = aligned_head(earlier.add(features[others], self._ids[others]), self._setting.args.seed)
             logits = functional.linear(features[part], *head)
             margins[fold::FOLDS] = logits.gather(1, self._ids[part, None])[:, 0] - logits[:, self._recalled].amax(1)
         return margins

@@ -7,14 +7,14 @@ from typing import Any
 
 from transformers import TrainerCallback
 
-from hf_incremental.processes import from_main, together
-from hf_incremental.protect.adaptation import MARGIN, Adaptation, excess, fair_excess
-from hf_incremental.rows import for_each_row
-from hf_incremental.rows.chances import same_chances, sampled
-from hf_incremental.sharding import is_sharded, reshard
-from hf_incremental.tasks import Labelled
+from hf_incremental.backend.distributed import distributed_context, from_main
+from hf_incremental.backend.sharding import is_sharded, reshard
+from hf_incremental.data import for_each_row
+from hf_incremental.data.sampling import fixed_seed, sampled
+from hf_incremental.evaluation.held_out import HeldOutSet
+from hf_incremental.strategies.adaptation import MARGIN, Adaptation, excess, fair_excess
+from hf_incremental.tasks import Examples
 from hf_incremental.trainer.finetune import FinetuneTask
-from hf_incremental.trainer.probe import Probe
 
 MAX_CHECKS = 32
 OLD_ROWS, OLD_TOKENS = 256, 3072
@@ -27,13 +27,13 @@ _LOGGED = "protection_strength"
 class Steering(TrainerCallback):
     """Create it before the first step. Its state goes to the log history, from which a resumed run takes it."""
 
-    def __init__(self, task: FinetuneTask, probe: Probe) -> None:
+    def __init__(self, task: FinetuneTask, probe: HeldOutSet) -> None:
         self._task, self._limit = task, task.setting.config.max_forgetting
         old, new = probe.apart(task.number)
         size = min(OLD_ROWS, max(8, OLD_TOKENS // max(1, int(old.rows.lengths.mean()))))
         # A stated limit is on the probe's own scores, so it takes all of its rows.
         self._old = (
-            old if self._limit is not None else Probe(old.source, old.rows.only(sampled(len(old.rows), size)), {})
+            old if self._limit is not None else HeldOutSet(old.source, old.rows.only(sampled(len(old.rows), size)), {})
         )
         # A task too small to set rows aside is judged by its own.
         fresh = new.rows if len(new.rows) else task.new
@@ -55,10 +55,10 @@ class Steering(TrainerCallback):
         if state.global_step % self._interval or state.global_step >= state.max_steps:
             return
         # Each pass of a sharded model needs all processes, so they cannot take turns.
-        with nullcontext() if is_sharded(self._task.model) else together(args):
+        with nullcontext() if is_sharded(self._task.model) else distributed_context(args):
             measured = self._measured()
         reshard(self._task.model)
-        with together(args):
+        with distributed_context(args):
             forgotten, gain = from_main(measured)
         self._best_gain = max(self._best_gain, gain)
         over = (
@@ -84,8 +84,8 @@ class Steering(TrainerCallback):
     def _losses(self) -> tuple[float, float]:
         model = self._task.model
 
-        def mean(rows: Labelled) -> float:
+        def mean(rows: Examples) -> float:
             return fmean(for_each_row(model, rows, lambda batch: rows.losses(model, batch).tolist()))
 
-        with self._task.setting.autocast(), same_chances():
+        with self._task.setting.autocast(), fixed_seed():
             return mean(self._old.rows), mean(self._new)

@@ -10,15 +10,15 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from hf_incremental.backend.distributed import sum_in_place
+from hf_incremental.backend.fast_path import fast_inference
+from hf_incremental.data import Batch, inference_batches
+from hf_incremental.data.padding import IGNORED, spread
+from hf_incremental.data.streams import row_values
 from hf_incremental.files.table import quoted
-from hf_incremental.heads.linear import find_head, head_values, set_head, silenced
-from hf_incremental.processes import sum_in_place
-from hf_incremental.protect.token_distillation import merged
-from hf_incremental.quick import quickly
-from hf_incremental.replay.candidates import Reading
-from hf_incremental.rows import Batch, sweep
-from hf_incremental.rows.padding import IGNORED, spread
-from hf_incremental.rows.streams import row_values
+from hf_incremental.head import find_head, head_values, set_head, silenced
+from hf_incremental.strategies.distillation.token_losses import merged
+from hf_incremental.strategies.replay.candidates import FeaturesAndLosses
 from hf_incremental.tasks.tagging import OUTSIDE, entity_type, unpadded
 from hf_incremental.trainer.head_task import HeadTask
 
@@ -74,9 +74,9 @@ class TaggingTask(HeadTask):
     def _note_previous(self, is_new: Tensor) -> None:
         self._ends = np.concatenate([[0], self.rows.lengths.cumsum()])
         self._previous = row_values(int(self._ends[-1]), len(is_new))
-        with self.setting.autocast(), quickly(self.model):
+        with self.setting.autocast(), fast_inference(self.model):
             progress = self.setting.progress("Reading")
-            for positions, batch in sweep(self.model, self.rows.rows, progress=progress, shared=True):
+            for positions, batch in inference_batches(self.model, self.rows.rows, progress=progress, shared=True):
                 for at, logits in zip(positions, unpadded(self.kind.logits(self.model, batch), batch), strict=True):
                     self._previous[self._ends[at] : self._ends[at + 1]] = logits.float().masked_fill(is_new, -1e4)
         sum_in_place([self._previous])
@@ -110,7 +110,7 @@ class TaggingTask(HeadTask):
         weight = DISTILL_SCALE * self.setting.config.distill_weight
         return loss, weight * (divergence * counted).sum() / (labels != IGNORED).sum().clamp(min=1)
 
-    def _consolidate(self) -> tuple[dict[str, Tensor], Reading | None]:
+    def _consolidate(self) -> tuple[dict[str, Tensor], FeaturesAndLosses | None]:
         counts = self._counts()
         if not self.setting.preparing:
             set_head(self.model, self.given.names, *silenced(*head_values(self.model), counts > 0))

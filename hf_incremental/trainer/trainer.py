@@ -12,27 +12,27 @@ from typing import Any
 from transformers import Trainer, set_seed
 from transformers.trainer_utils import TrainOutput, speed_metrics
 
-from hf_incremental.checkpoint.layout import MARK
+from hf_incremental.backend.distributed import distributed_context, from_main
+from hf_incremental.checkpoint.layout import STATE_ID
 from hf_incremental.checkpoint.locate import UNFINISHED, attach, attached, find_state, learned_labels
 from hf_incremental.checkpoint.state import State
-from hf_incremental.checkpoint.wrapping import mark_adapter
+from hf_incremental.checkpoint.wrapping import record_in_adapter
 from hf_incremental.config import IncrementalConfig
+from hf_incremental.data.encoding import cut_note
+from hf_incremental.data.labels import model_labels
 from hf_incremental.errors import DataError, IncrementalError
-from hf_incremental.heads.linear import note_untrained
-from hf_incremental.processes import from_main, together
-from hf_incremental.rows.encoding import cut_note
-from hf_incremental.rows.labels import model_labels
+from hf_incremental.evaluation.history import abridged, metrics_of
+from hf_incremental.evaluation.retention import Retention
+from hf_incremental.head import note_untrained
 from hf_incremental.ssfn.model import SSFNModel
-from hf_incremental.tasks import Labelled, task_type
+from hf_incremental.tasks import Examples, task_type
 from hf_incremental.trainer.agreement import check_same_task, same_result, same_weights
 from hf_incremental.trainer.closed_form import learn_in_closed_form
 from hf_incremental.trainer.evaluation import Evaluating
 from hf_incremental.trainer.finetune import FinetuneTask
-from hf_incremental.trainer.history import abridged, metrics_of
 from hf_incremental.trainer.loaders import Loading
 from hf_incremental.trainer.loop import Loop
 from hf_incremental.trainer.publishing import Publishing
-from hf_incremental.trainer.retention import Retention
 from hf_incremental.trainer.safety import Optimizers, Snapshot, check_resumable
 from hf_incremental.trainer.setting import Setting
 from hf_incremental.trainer.starting import dataset_rows, evaluation_rows, new_task
@@ -116,7 +116,7 @@ class IncrementalTrainerMixin(Publishing, Loading, Evaluating):
             self._find_state()
             self._task = None
         start = time.time()
-        with together(self.args):
+        with distributed_context(self.args):
             self._check_push()
             self._place_model()
             figures = self._learn_in_closed_form() if isinstance(self.model, SSFNModel) else None
@@ -129,10 +129,10 @@ class IncrementalTrainerMixin(Publishing, Loading, Evaluating):
         if self._task is None:
             self._snapshot, self._request = Snapshot(self.model), (id(self.train_dataset), replace(self.incremental))
         with self._undone_on_failure():
-            with together(self.args):
+            with distributed_context(self.args):
                 task = self._task = self._task or self._begin(self.train_dataset, self._setting())
-                setattr(self.model.config, MARK, f"{UNFINISHED} {from_main(task.id)}")
-                mark_adapter(self.model)
+                setattr(self.model.config, STATE_ID, f"{UNFINISHED} {from_main(task.id)}")
+                record_in_adapter(self.model)
                 check_resumable(resume_from_checkpoint, self.args.output_dir, self.model)
             if not task.needs_loop:
                 return self._without_steps(self._finish(), start)
@@ -152,7 +152,7 @@ class IncrementalTrainerMixin(Publishing, Loading, Evaluating):
         if self._task:
             raise IncrementalError("A task was interrupted. Finish it with `train` or `save_model` first.")
         try:
-            with together(self.args):
+            with distributed_context(self.args):
                 self._place_model()
                 self._task = self._begin(self.train_dataset, replace(self._setting(), preparing=True))
                 return self._finish()
@@ -207,7 +207,7 @@ class IncrementalTrainerMixin(Publishing, Loading, Evaluating):
         self._steering = Steering(task, self._retention.probe) if steers and self._retention.probe else None
         return task
 
-    def _watch(self, state: State | None, new: Labelled, setting: Setting, *stored: Any) -> None:
+    def _watch(self, state: State | None, new: Examples, setting: Setting, *stored: Any) -> None:
         """What both methods do before they change the model."""
         check_same_task(state, new)
         evaluation = evaluation_rows(self.model, self.eval_dataset, self.data_collator, setting)
@@ -223,7 +223,7 @@ class IncrementalTrainerMixin(Publishing, Loading, Evaluating):
         state, setting = find_state(self.model), self._setting()
         rows = dataset_rows(self.model, self.train_dataset, self.data_collator, setting)
         kind, names = task_type(self.model, rows), model_labels(self.model)
-        new = Labelled(kind, rows, kind.targets(rows, names), names)
+        new = Examples(kind, rows, kind.targets(rows, names), names)
         self._watch(state, new, setting)
         return self._record(*learn_in_closed_form(self.model, state, new, setting))
 
@@ -233,7 +233,7 @@ class IncrementalTrainerMixin(Publishing, Loading, Evaluating):
         record = {"rows": task.size, "digest": task.digest} | task.protection.record()
         if aside := len(task.given) - len(task.new):
             record["rows_set_aside"] = aside
-        with together(self.args):
+        with distributed_context(self.args):
             # Batch norms have seen different rows, and a node may lack the best checkpoint.
             same_weights(self.model)
             state = same_result(self.model, task.finish())

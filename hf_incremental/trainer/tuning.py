@@ -8,8 +8,8 @@ import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from hf_incremental.rows import Rows, sweep
-from hf_incremental.rows.chances import shuffled
+from hf_incremental.data import Batchable, inference_batches
+from hf_incremental.data.sampling import shuffled
 
 _CALIBRATION_ROWS = 256
 
@@ -42,11 +42,11 @@ def steady_batch_norms(model: Any) -> Iterator[None]:
 
 
 @torch.no_grad()
-def calibrate_batch_norms(model: Any, rows: Rows) -> None:
+def calibrate_batch_norms(model: Any, rows: Batchable) -> None:
     """Give the batch norms that have never seen data the statistics of these rows, before they are held steady."""
     layers = [layer for layer in _batch_norms(model) if not layer.running_mean.any()]
     sample = shuffled(len(rows))[:_CALIBRATION_ROWS]
-    for positions, batch in sweep(model, rows, sample if layers else []):
+    for positions, batch in inference_batches(model, rows, sample if layers else []):
         with ExitStack() as undo:
             for layer in layers if len(positions) > 1 else ():
                 undo.enter_context(replaced(layer, training=True, momentum=None))

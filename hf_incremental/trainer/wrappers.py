@@ -6,9 +6,9 @@ from typing import Any
 
 from transformers import TrainerCallback
 
+from hf_incremental.backend.launches import refuse_other_launches
+from hf_incremental.backend.sharding import WholeModel, is_sharded
 from hf_incremental.errors import IncrementalError
-from hf_incremental.launches import refuse_other_launches
-from hf_incremental.sharding import WholeModel, is_sharded
 from hf_incremental.trainer.tuning import replaced
 
 

@@ -14,7 +14,7 @@ from hf_incremental.checkpoint.fingerprint import fingerprint
 from hf_incremental.checkpoint.locate import attach, attached, find_state, learned_labels
 from hf_incremental.checkpoint.save import save_checkpoint
 from hf_incremental.checkpoint.state import State
-from hf_incremental.rows.labels import model_labels
+from hf_incremental.data.labels import model_labels
 from tests import tiny
 from tests.histories import entry
 from tests.tiny import FIRST, SECOND

@@ -16,7 +16,7 @@ from hf_incremental import CheckpointError
 from hf_incremental.checkpoint.containment import check_model
 from hf_incremental.checkpoint.locate import find_state, read_manifest
 from hf_incremental.checkpoint.manifest import file_checksum, sealed
-from hf_incremental.hub.parcel import Parcel
+from hf_incremental.hub.upload import Upload
 from tests import tiny
 from tests.checkpoint.stored import LOADERS
 from tests.histories import entry
@@ -193,7 +193,7 @@ def test_a_files_metadata_cannot_turn_text_into_a_path(folder):
 def test_a_link_out_of_the_checkpoint_is_refused(folder, tmp_path, name):
     model = tiny.load(folder)
     (folder / name).symlink_to((folder / name).rename(tmp_path / "outside"))
-    for reading in (lambda: find_state(model), lambda: check_model(str(folder)), lambda: Parcel(folder)):
+    for reading in (lambda: find_state(model), lambda: check_model(str(folder)), lambda: Upload(folder)):
         with pytest.raises(CheckpointError, match="outside the checkpoint"):
             reading()
 
@@ -232,4 +232,4 @@ def test_a_manifest_cannot_have_other_files_uploaded(folder, tmp_path, name):
     (folder / name).write_text("secret")
     reseal(folder, files=[*read_manifest(str(folder))["files"], name])
     with pytest.raises(CheckpointError, match="cannot be pushed"):
-        Parcel(folder)
+        Upload(folder)

@@ -6,7 +6,7 @@ from transformers import AutoModelForCausalLM, AutoModelForTokenClassification
 
 from hf_incremental.checkpoint.locate import attached, find_state
 from hf_incremental.hub.card import model_card
-from hf_incremental.hub.parcel import Parcel
+from hf_incremental.hub.upload import Upload
 from tests import tiny
 
 ROWS = tiny.rows(tiny.FIRST, 8)
@@ -50,4 +50,4 @@ def test_a_state_is_read_back_and_described(make_trainer, tmp_path, task):
     state = find_state(type(model).from_pretrained(tmp_path / "run"))
     assert (state.task, state.id) == (task, attached(model).id)
     assert state.replay.to_list() == attached(model).replay.to_list()
-    assert f"Task type: `{task}`" in model_card(Parcel(tmp_path / "run"), "team/model", [], {}, "task-1")
+    assert f"Task type: `{task}`" in model_card(Upload(tmp_path / "run"), "team/model", [], {}, "task-1")

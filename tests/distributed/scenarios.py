@@ -15,10 +15,10 @@ from transformers import Trainer
 
 from hf_incremental import FisherShutoffCallback, IncrementalTrainer, attach_ssfn_head, compute_fisher
 from hf_incremental.checkpoint.locate import attached
-from hf_incremental.protect.importance import Importance
+from hf_incremental.strategies.fisher.importance import Importance
 from tests import tiny
 from tests.conftest import _trainer
-from tests.protect import test_veto as veto
+from tests.strategies import test_veto as veto
 from tests.tiny import FIRST, SECOND
 from tests.trainer.test_language import language_model, texts, tokenizer
 from tests.trainer.test_task_types import as_stock, image_model, pictures, scored, tagged, with_two_topics

@@ -8,7 +8,7 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from hf_incremental import IncrementalTrainer
-from hf_incremental.sharding import is_sharded
+from hf_incremental.backend.sharding import is_sharded
 from tests.distributed.job import SHARDED
 from tests.distributed.scenarios import SCENARIOS, Place
 

@@ -17,11 +17,11 @@ from transformers import TrainerCallback
 import hf_incremental
 from hf_incremental import attach_ssfn_head
 from hf_incremental.cli import main
-from hf_incremental.protect.pull_back import HeldWeights
+from hf_incremental.strategies.shutoff.pull_back import HeldWeights
 from tests import tiny
 from tests.distributed.scenarios import SCENARIOS, Place, assert_same, vetoed
 from tests.distributed.test_two_processes import LOOPBACK, free_port
-from tests.protect.test_pull_back import check_a_skipped_step
+from tests.strategies.test_pull_back import check_a_skipped_step
 from tests.tiny import FIRST, SECOND
 from tests.trainer import test_task_types as types
 from tests.trainer.test_language import language_model, texts, tokenizer

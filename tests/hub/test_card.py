@@ -7,7 +7,7 @@ from huggingface_hub import ModelCard
 
 from hf_incremental import rename_label
 from hf_incremental.hub.card import as_text, model_card
-from hf_incremental.hub.parcel import Parcel
+from hf_incremental.hub.upload import Upload
 from tests import tiny
 from tests.checkpoint import stored
 from tests.histories import history_of
@@ -49,10 +49,10 @@ def test_the_card_describes_the_checkpoint(hub, learn, stock_model):
 
 
 def test_the_card_gives_each_tasks_accuracy_and_the_forgetting(folder):
-    parcel = Parcel(folder, with_rows=False)
-    parcel.manifest["tasks"] = history_of([[0.9, 0.0], [0.7, 0.8]], replay_rows=5)
-    parcel.manifest["tasks"][1]["forgetting"] = {"measured": 0.2}
-    card = model_card(parcel, "ann/intents", [], {}, "task-2")
+    upload = Upload(folder, with_rows=False)
+    upload.manifest["tasks"] = history_of([[0.9, 0.0], [0.7, 0.8]], replay_rows=5)
+    upload.manifest["tasks"][1]["forgetting"] = {"measured": 0.2}
+    card = model_card(upload, "ann/intents", [], {}, "task-2")
     for expected in ("| Task 1 | 90.0% | 70.0% |", "| Task 2 | 80.0% | 80.0% |", "- Forgetting: 20.0%", "| 20.0% |\n"):
         assert expected in card
     assert "left out of this upload" in card
@@ -104,9 +104,9 @@ def test_a_local_card_is_edited_before_the_push(hub, pushed, learn, tmp_path):
 
 
 def stored_card(task, history):
-    parcel = Parcel(Path(stored.__file__).with_name("format_1") / task)
-    parcel.manifest["tasks"] = history
-    return model_card(parcel, "ann/model", [], {}, "task-1")
+    upload = Upload(Path(stored.__file__).with_name("format_1") / task)
+    upload.manifest["tasks"] = history
+    return model_card(upload, "ann/model", [], {}, "task-1")
 
 
 @pytest.mark.parametrize("task", ["token-classification", "multi-label"])

@@ -31,7 +31,7 @@ def test_sums_factors_and_solutions_equal_torchs_own(size, outputs):
     rows, scale, values = torch.randn(2 * size, size), torch.rand(size) + 0.5, torch.randn(size, outputs)
     gram = Triangle.zeros(size, rows)
     gram.add_products(rows, 1)
-    gram.add_products(rows, 2, rough=True)
+    gram.add_products(rows, 2, reduced_precision=True)
     gram = Triangle.unpacked(gram.packed(), size).plus(Triangle.of(rows.T @ rows), -2)
     expected = rows.double().T @ rows.double()
     close(dense(gram), expected.tril())

@@ -10,10 +10,11 @@ from torch.nn import functional
 
 from hf_incremental import IncrementalTrainer
 from hf_incremental.checkpoint.locate import attached
-from hf_incremental.protect.activations import Activations
-from hf_incremental.replay import schedule
-from hf_incremental.rows import DatasetRows, tokens
-from hf_incremental.trainer import evaluation, retention
+from hf_incremental.data import DatasetInputs, tokens
+from hf_incremental.evaluation import retention
+from hf_incremental.strategies.replay import schedule
+from hf_incremental.strategies.shutoff.activations import Activations
+from hf_incremental.trainer import evaluation
 from tests import tiny
 from tests.tiny import FIRST, SECOND, THIRD
 
@@ -108,7 +109,7 @@ def test_kept_tokens_are_the_tokenizers(monkeypatch, side):
     monkeypatch.setattr(tokens, "KEPT_TOKENS", 5000)
     names = ["input_ids", "token_type_ids", "attention_mask"]
     tokenizer, texts = tiny.tokenizer(padding_side=side, model_input_names=names), tiny.rows(FIRST, 250)["text"][:]
-    rows = DatasetRows(Dataset.from_dict({"text": texts, "text_pair": texts[::-1]}), tiny.classifier(), tokenizer)
+    rows = DatasetInputs(Dataset.from_dict({"text": texts, "text_pair": texts[::-1]}), tiny.classifier(), tokenizer)
     assert 0 < len(rows._tokens) < len(rows)
     for positions in ([300, 0, 255, 256, 0], [749, 3], [511, 512]):
         pairs = ([values[at] for at in positions] for values in (texts, texts[::-1]))

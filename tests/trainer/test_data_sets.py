@@ -7,7 +7,7 @@ from transformers import DataCollatorWithPadding, default_data_collator
 
 from hf_incremental import DataError, IncrementalTrainer
 from hf_incremental.checkpoint.locate import attached
-from hf_incremental.rows import DatasetRows
+from hf_incremental.data import DatasetInputs
 from tests import tiny
 from tests.tiny import FIRST, SECOND
 from tests.trainer.test_task_types import image_model, pictures
@@ -173,7 +173,7 @@ def test_roberta_is_cut_at_its_real_length(make_trainer):
 @pytest.mark.parametrize("form", ["numpy", "torch"])
 def test_raw_images_in_an_array_format(form):
     (model, processor), rows = image_model("resnet"), pictures(["red", "green"])
-    plain, formatted = (DatasetRows(one, model, processor) for one in (rows, rows.with_format(form)))
+    plain, formatted = (DatasetInputs(one, model, processor) for one in (rows, rows.with_format(form)))
     assert (formatted.identities, formatted.labels) == (plain.identities, plain.labels)
 
 

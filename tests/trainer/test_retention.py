@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from hf_incremental.checkpoint.locate import attached
-from hf_incremental.rows import streams
+from hf_incremental.data import streams
 from hf_incremental.tasks.tagging import entities
 from tests import tiny
 from tests.tiny import FIRST, SECOND, THIRD

@@ -1,0 +1,1 @@
+"""Distributed work and CPU kernels: the only home of private torch and Accelerate calls."""

@@ -1,0 +1,56 @@
+"""A task's record, as metrics and in words."""
+
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+from hf_incremental.evaluation.transfer import SET_ASIDE, transfer_metrics
+
+logger = logging.getLogger(__name__)
+UNMEASURED = (
+    "There are no old rows that were not trained on. `prepare` sets some aside from a sample of the old data, and a "
+    "model that has labels also takes them from the evaluation rows."
+)
+
+
+def verdict(history: Sequence[dict[str, Any]]) -> str | None:
+    """What the latest task forgot, and whether that was within the user's limit."""
+    record, task = history[-1], len(history)
+    if not (forgetting := record.get("forgetting")):
+        return None
+    measured, limit, held = (forgetting[key] for key in ("measured", "limit", "held"))
+    if measured is None:
+        return f"not measured{'' if limit is None else ', so the limit could not be checked'}. {UNMEASURED}"
+    retention = record["retention"]
+    sizes = [score["rows"] for score in retention["scores"] if score["task"] < task]
+    # F1 scores every task on all the evaluation rows.
+    rows = max(sizes) if retention["measure"] == "f1" and retention["source"] != SET_ASIDE else sum(sizes)
+    if retention["measure"] == "loss":
+        unit, text = "%", f"the old rows' loss {'rose' if measured > 0 else 'fell'} by"
+    else:
+        unit, text = " points", f"the old labels {'lost' if measured >= 0 else 'gained'}"
+    text += f" {100 * abs(measured):.1f}{unit} on the {retention['source']} ({rows:,})"
+    return text if limit is None else f"{text}; the limit of {100 * limit:g}{unit} {'held' if held else 'was exceeded'}"
+
+
+def metrics_of(history: list[dict[str, Any]]) -> dict[str, float]:
+    """Of the latest task. If it had a limit on forgetting, the user is told how that went."""
+    record = history[-1]
+    # `Trainer` has its own "loss".
+    metrics = {name.replace("loss", "task_loss"): value for name, value in record["evaluation"].items()}
+    metrics = {name: value for name, value in metrics.items() if "rows" not in name and name != "tokens"}
+    forgetting = record.get("forgetting", {})
+    if forgetting.get("limit") is not None:
+        logger.warning(f"Forgetting: {verdict(history)}")
+    if forgetting.get("measured") is not None:
+        metrics["forgotten_in_task"] = forgetting["measured"]
+    if forgetting.get("held") is not None:
+        metrics["forgetting_limit_held"] = float(forgetting["held"])
+    return metrics | transfer_metrics(history)
+
+
+def abridged(record: dict[str, Any]) -> dict[str, Any]:
+    """Only the latest task keeps its shut-off share for each layer, so that the manifest stays small."""
+    if "shutoff" not in record:
+        return record
+    return record | {"shutoff": {key: value for key, value in record["shutoff"].items() if key != "layers"}}

@@ -1,0 +1,38 @@
+"""The report as one HTML page, which loads nothing and runs nothing."""
+
+from itertools import takewhile
+from typing import Any
+
+import jinja2
+
+from hf_incremental.evaluation.report.characters import visible
+from hf_incremental.evaluation.report.charts import curves, scale_of
+from hf_incremental.evaluation.report.content import Report
+
+
+def as_html(report: Report) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__),
+        autoescape=True,
+        finalize=_as_text,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    scale, shutoff = scale_of(report), report.shutoff()
+    layers = (shutoff or {}).get("layers") or {}
+    levels = zip(*(name.split(".")[:-1] for name in layers), strict=False)
+    shared = takewhile(lambda parts: len(set(parts)) == 1, levels)
+    return environment.get_template("page.html").render(
+        report=report,
+        scale=scale,
+        curves=curves(report, scale),
+        shutoff=shutoff,
+        layers=layers,
+        prefix="".join(f"{parts[0]}." for parts in shared),
+    )
+
+
+def _as_text(value: Any) -> Any:
+    """What the templates' own macros return is markup, and stays so."""
+    return visible(value) if type(value) is str else value

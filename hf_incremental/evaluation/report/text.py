@@ -1,0 +1,89 @@
+"""The report for a terminal."""
+
+import textwrap
+import unicodedata
+from collections.abc import Collection, Iterator, Sequence
+
+from hf_incremental.evaluation.report.characters import visible
+from hf_incremental.evaluation.report.content import Report
+
+WIDTH = 100
+MATRIX_COLUMNS = 12
+LONGEST_LABEL = 40
+CONFUSIONS = 2
+
+
+def as_text(report: Report) -> str:
+    figures = [[figure.name, figure.value or "-", figure.meaning] for figure in report.figures()]
+    tasks = report.task_table()
+    parts = [
+        [f"{report.name}: {report.description()}"],
+        _table(figures, left={0, 2}) if report.scores else [],
+        *(textwrap.wrap(note, WIDTH, break_on_hyphens=False) for note in report.notes()),
+        _table([list(tasks), *zip(*tasks.values(), strict=True)], left={0, len(tasks) - 1}),
+        textwrap.wrap(report.task_legend(), WIDTH) if report.scores else [],
+        list(_matrix(report)),
+        list(_lost_labels(report)),
+        list(_shutoff(report)),
+    ]
+    return "\n\n".join("\n".join(map(visible, lines)) for lines in parts if any(lines))
+
+
+def _matrix(report: Report) -> Iterator[str]:
+    if len(report.scores) < 2:
+        return
+    if len(report.columns) > MATRIX_COLUMNS:
+        yield "The matrix of all scores is too wide to show here. See --html or --json."
+        return
+    rows = [
+        [str(learned), *(report.score(row[task].after) if task in row else "" for task in report.columns)]
+        for learned, row in report.scores.items()
+    ]
+    yield from _table([["After task", *(f"On {task}" for task in report.columns)], *rows], left={0})
+
+
+def _lost_labels(report: Report) -> Iterator[str]:
+    lost = report.lost_labels()
+    if not lost or len(report.columns) == 1:
+        return
+    task = max(lost)
+    if not lost[task]:
+        yield f"No measured label lost accuracy in task {task}."
+        return
+    rows = [[f"Lost most in task {task}", "Rows", "Before", "After", "Now confused with"]]
+    for label in lost[task]:
+        others = [f"{_short(name)} ({count:,})" for name, count in label.confused_with[:CONFUSIONS]]
+        scores = [f"{100 * score:.1f}" for score in (label.before, label.after)]
+        rows.append([_short(label.label), f"{label.rows:,}", *scores, ", ".join(others) or "no new label"])
+    yield from _table(rows, left={0, 4})
+
+
+def _shutoff(report: Report) -> Iterator[str]:
+    if shutoff := report.shutoff():
+        shares = (shutoff.get("layers") or {}).values()
+        spread = f", from {min(shares):.0%} to {max(shares):.0%} of a layer" if shares else ""
+        held = f"{shutoff['share']:.0%} of the weights with any importance"
+        yield f"In task {shutoff['task']}, shut-off held {held}{spread}."
+
+
+def _short(label: str) -> str:
+    """Long names tend to differ at one end or the other."""
+    half = LONGEST_LABEL // 2
+    return label if len(label) <= LONGEST_LABEL else f"{label[: half - 3]}...{label[-half:]}"
+
+
+def _table(rows: Sequence[Sequence[str]], left: Collection[int]) -> list[str]:
+    """Columns are aligned right, apart from those in `left`."""
+    cells = [[visible(cell) for cell in row] for row in rows]
+    widths = [max(map(_width, column)) for column in zip(*cells, strict=True)]
+
+    def padded(index: int, cell: str) -> str:
+        space = " " * (widths[index] - _width(cell))
+        return cell + space if index in left else space + cell
+
+    return ["  ".join(padded(*cell) for cell in enumerate(row)).rstrip() for row in cells]
+
+
+def _width(text: str) -> int:
+    spacing = (character for character in text if unicodedata.category(character) not in ("Mn", "Me", "Cf"))
+    return sum(2 if unicodedata.east_asian_width(character) in "WF" else 1 for character in spacing)

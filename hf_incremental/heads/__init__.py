@@ -1,1 +1,0 @@
-"""The stock linear head: growing it, and realigning it from statistics of its input."""

@@ -1,1 +1,0 @@
-"""Keep a model's weights and outputs near what earlier tasks need."""

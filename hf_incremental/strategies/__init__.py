@@ -1,0 +1,1 @@
+"""The methods that keep what a model knew, each a `Strategy` in a folder of its own."""

@@ -1,0 +1,1 @@
+"""Fit the head to old and new labels at once, from statistics of their features."""

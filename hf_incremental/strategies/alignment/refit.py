@@ -1,0 +1,71 @@
+"""Fit a multi-label or regression head to fixed features."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from hf_incremental.strategies.alignment.statistics import LabelStatistics
+
+STEPS = 60
+DRAWS = 1024
+# In rows. Both act on whitened features, and pull toward the present head.
+LOGISTIC_RIDGE = 1.0
+SQUARES_RIDGE = 3.0
+
+
+@dataclass(frozen=True)
+class WeightedFeatures:
+    features: Tensor
+    targets: Tensor
+    weights: Tensor
+    """How many rows each stands for."""
+
+    def __add__(self, other: "WeightedFeatures") -> "WeightedFeatures":
+        return WeightedFeatures(
+            *(torch.cat(pair) for pair in zip(vars(self).values(), vars(other).values(), strict=True))
+        )
+
+
+def drawn_features(statistics: LabelStatistics, seed: int) -> Tensor:
+    """Stand-ins for rows of one group, in opposite pairs, so that their mean is exact."""
+    variances, axes = torch.linalg.eigh(statistics.scatter() / statistics.counts[0])
+    noise = torch.randn(DRAWS, len(axes), generator=torch.Generator().manual_seed(seed))
+    offsets = noise @ axes * variances.clamp(min=0).sqrt() @ axes.T
+    return statistics.means[0] + torch.cat([offsets, -offsets])
+
+
+def logistic_head(rows: WeightedFeatures, weight: Tensor, bias: Tensor, seen: LabelStatistics) -> tuple[Tensor, Tensor]:
+    """One logistic regression for each output. Targets may be probabilities."""
+    centre, whiten = seen.centre(), seen.whitening()
+    inputs, start = (rows.features - centre) @ whiten, functional.linear(rows.features, weight, bias)
+    change, offset = torch.zeros(len(weight), len(whiten), requires_grad=True), torch.zeros_like(bias).requires_grad_()
+    optimizer = torch.optim.LBFGS([change, offset], max_iter=STEPS, history_size=10, line_search_fn="strong_wolfe")
+
+    def loss() -> Tensor:
+        optimizer.zero_grad()
+        logits = start + functional.linear(inputs, change, offset)
+        total = functional.binary_cross_entropy_with_logits(
+            logits, rows.targets, rows.weights[:, None], reduction="sum"
+        )
+        total = (total + LOGISTIC_RIDGE * change.square().sum() + offset.square().sum() / 100) / rows.weights.sum()
+        total.backward()
+        return total
+
+    optimizer.step(loss)
+    step = change.detach() @ whiten.T
+    return weight + step, bias + offset.detach() - step @ centre
+
+
+def least_squares_head(
+    rows: WeightedFeatures, weight: Tensor, bias: Tensor, seen: LabelStatistics
+) -> tuple[Tensor, Tensor]:
+    """Ridge regression, with a free bias."""
+    whiten, weights = seen.whitening(), rows.weights[:, None]
+    errors = rows.targets - functional.linear(rows.features, weight, bias)
+    centre, offset = ((weights * values).sum(0) / weights.sum() for values in (rows.features, errors))
+    inputs = ((rows.features - centre) @ whiten).double()
+    gram = inputs.T @ (weights * inputs) + SQUARES_RIDGE * torch.eye(len(whiten))
+    step = torch.linalg.solve(gram, inputs.T @ (weights * errors).double()).T.float() @ whiten.T
+    return weight + step, bias + offset - step @ centre

@@ -1,0 +1,90 @@
+"""Fit the head to all labels at once, on features drawn from their statistics."""
+
+import torch
+from torch import Tensor
+
+from hf_incremental.backend.products import linear
+from hf_incremental.head import silenced
+from hf_incremental.strategies.alignment.statistics import LabelStatistics, oriented
+
+STEPS = 200
+ROWS_PER_STEP = 512
+LEARNING_RATE = 0.02
+WEIGHT_DECAY = 0.02
+# A label with this many rows has half of its spread from its own directions, and half from other labels'.
+TRUSTED_ROWS = 10
+# Among axes of equal variance, this decides and not the rounding errors.
+TIE_BREAK = 0.02
+
+
+def aligned_head(
+    statistics: LabelStatistics, seed: int, has_bias: bool = True, steps: int = STEPS
+) -> tuple[Tensor, Tensor]:
+    """The weight and bias of a softmax regression over the labels' Gaussians.
+
+    Unlike a linear discriminant, it sees in which directions each label spreads, and that decides between close
+    labels. A label without rows gets a logit that cannot win.
+    """
+    learned = statistics.counts > 0
+    counts, centre = statistics.counts[learned], statistics.centre()
+    whiten = statistics.whitening()
+    # Along these axes the pooled residual is diagonal, so drawing from it needs no matrix product.
+    residual = whiten.T @ statistics.residual @ whiten / counts.sum()
+    axes = oriented(torch.linalg.eigh(residual + torch.linspace(0, TIE_BREAK, len(residual)).diag())[1].T).T
+    variances, basis = (axes * (residual @ axes)).sum(0), whiten @ axes
+    fitted, offset = _fit_softmax(
+        (statistics.means[learned] - centre) @ basis,
+        linear(statistics.directions[learned], basis.T).div_(counts.sqrt()[:, None, None]),
+        variances.clamp(min=0).sqrt(),
+        counts,
+        steps,
+        torch.Generator().manual_seed(seed),
+    )
+    weight = torch.zeros_like(statistics.means)
+    bias = torch.zeros_like(statistics.counts)
+    weight[learned] = fitted @ basis.T
+    # Half of the log prior: frequent labels get the benefit of the doubt, and rare ones are not drowned.
+    bias[learned] = offset - weight[learned] @ centre + (counts / counts.mean()).log() / 2
+    weight, bias = silenced(weight, bias, learned)
+    if has_bias:
+        return weight, bias
+    return weight + bias[:, None] * _constant_direction(statistics), torch.zeros_like(bias)
+
+
+def _fit_softmax(
+    means: Tensor, directions: Tensor, noise: Tensor, counts: Tensor, steps: int, generator: torch.Generator
+) -> tuple[Tensor, Tensor]:
+    labels, rank, width = directions.shape
+    draws = max(1, ROWS_PER_STEP // labels)
+    targets = torch.arange(labels).repeat_interleave(draws)
+    own_share = counts / (counts + TRUSTED_ROWS)
+    # The fewer rows a label has for each feature, the more of its Gaussian is chance.
+    decay = WEIGHT_DECAY * float(width / counts.mean()) ** 0.5 / labels
+    # Start from a soft nearest-mean classifier.
+    scale = 1 / max(20.0, float(means.square().sum(1).mean()) / 10)
+    weight, bias = scale * means, -scale / 2 * means.square().sum(1)
+    optimizer = torch.optim.Adam([weight, bias], fused=True)
+    # Drawing takes longer than the rest of a step, so each step reads these from another place on.
+    size = labels * draws * width
+    pool = torch.randn(2 * size, generator=generator)
+    for step in range(steps):
+        borrowed = torch.multinomial(counts, labels, replacement=True, generator=generator)
+        source = torch.where(torch.rand(labels, generator=generator) < own_share, torch.arange(labels), borrowed)
+        spread = (torch.randn(labels, draws, rank, generator=generator) @ directions)[source]
+        start = int(torch.randint(size, (), generator=generator))
+        features = spread.add_(means[:, None]).addcmul_(pool[start : start + size].view_as(spread), noise).flatten(0, 1)
+        # The cross-entropy's gradient.
+        errors = linear(features, weight, bias).softmax(1)
+        errors[torch.arange(len(errors)), targets] -= 1
+        weight.grad = linear(errors.T, features.T).div_(len(errors)).add_(weight, alpha=2 * decay)
+        bias.grad = errors.mean(0)
+        optimizer.param_groups[0]["lr"] = LEARNING_RATE * (1 - step / steps)
+        optimizer.step()
+    return weight, bias
+
+
+def _constant_direction(statistics: LabelStatistics) -> Tensor:
+    """The u for which u·z is closest to 1 on all rows. It stands in for the bias that decoders' heads lack."""
+    centre = statistics.centre().double()
+    direction = torch.linalg.solve((statistics.within() + statistics.between()).double(), centre)
+    return (direction / (direction @ centre)).float()

@@ -1,0 +1,1 @@
+"""Learning without forgetting: stay close to the previous model's outputs."""

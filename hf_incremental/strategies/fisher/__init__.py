@@ -1,0 +1,1 @@
+"""Each weight's importance: the diagonal Fisher information, summed over tasks."""

@@ -1,0 +1,145 @@
+import json
+import re
+from html.parser import HTMLParser
+
+import numpy as np
+import pytest
+
+from hf_incremental.evaluation.report.charts import curves, scale_of
+from hf_incremental.evaluation.report.content import Report
+from hf_incremental.evaluation.report.page import as_html
+from hf_incremental.evaluation.report.text import as_text
+from tests.histories import entry, history_of
+
+MATRIX = [[0.9, 0.0, 0.0], [0.85, 0.95, 0.0], [0.7, 0.9, 1.0]]
+NASTY = '</bdi></style>"><script>alert(1)</script>{{ 7*7 }}\x1b[2J\r\n\x9b\u202e\ud800'
+
+
+def report(history, name="model"):
+    return Report(name, {"method": "finetune", "task": "classification", "labels": ["a", "b"], "tasks": history})
+
+
+def with_details(label="apple", other="drum", layer="encoder.0.query"):
+    history = history_of(MATRIX, labels_added=[other])
+    history[-1]["retention"]["worst_labels"] = [
+        {"label": "slight", "rows": 20, "before": 0.9, "after": 0.85, "confused_with": {}},
+        {"label": label, "rows": 20, "before": 1.0, "after": 0.55, "confused_with": {"rare": 1, other: 8}},
+        {"label": "steady", "rows": 20, "before": 0.9, "after": 0.9, "confused_with": {}},
+    ]
+    history[-1]["shutoff"] = {"alpha": 0.1, "share": 0.5, "layers": {layer: 0.61, "encoder.0.key": 0.39}}
+    return history
+
+
+class Page(HTMLParser):
+    def __init__(self, source):
+        super().__init__()
+        self.tags, self.parts = [], []
+        self.feed(source)
+        self.text = " ".join(" ".join(self.parts).split())
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append((tag, *dict(attributes)))
+
+    def handle_data(self, data):
+        self.parts.append(data)
+
+
+def both_forms(history):
+    return " ".join(as_text(report(history)).split()), Page(as_html(report(history))).text
+
+
+def test_both_forms_show_the_figures_the_matrix_and_the_labels_that_fell():
+    for text in both_forms(with_details()):
+        assert "Average accuracy 86.7%" in text
+        assert "Backward transfer -12.5 points" in text
+        assert "3 70.0 90.0 100.0" in text
+        assert "3 100 1 0 90.0 80.0 100.0 100.0 120 evaluation rows" in text
+        assert re.search(r"apple 20 100.0 55.0 drum \(8\),? rare \(1\) slight 20 90.0 85.0 no new label", text)
+        assert "steady" not in text
+    assert "encoder.0 : query 61.0% key 39.0%" in both_forms(with_details())[1]
+
+
+def test_users_text_stays_text():
+    nasty, plain = report(with_details(NASTY, NASTY, NASTY), NASTY), report(with_details(layer="query"))
+    page = Page(as_html(nasty))
+    assert page.tags == Page(as_html(plain)).tags
+    assert r"<script>alert(1)</script>{{ 7*7 }}\x1b[2J\r\n\x9b\u202e\ud800" in page.text
+    assert as_html(nasty).replace("\n", "").isprintable()
+    assert as_text(nasty).replace("\n", "").isprintable()
+    assert as_text(nasty).count("\n") == as_text(plain).count("\n")
+
+
+def test_the_page_loads_nothing():
+    page = as_html(report(with_details()))
+    assert not {word for tag in Page(page).tags for word in tag} & {"script", "link", "src", "href"}
+    assert not re.search(r"url\(|@import|https?:", page)
+
+
+def test_wide_characters_keep_the_columns_in_line():
+    lines = as_text(report(with_details("日本語"))).splitlines()
+    wide, narrow = (next(line for line in lines if line.startswith(label)) for label in ("日本語", "slight"))
+    assert wide.index("20") + 3 == narrow.index("20")
+
+
+@pytest.mark.parametrize(
+    ("history", "note"),
+    [
+        ([entry(None)] * 3, "Nothing was measured in tasks 1-3. Retention is measured only"),
+        ([entry({1: (0, 0.9)}), entry(None)], "Nothing was measured in task 2."),
+        ([entry({1: (0, 0.9)}), entry({2: (0, 0.9)})], "The figures leave out task 1"),
+        ([entry({1: (0, 0.9)}), entry(None), entry({1: (0.8, 0.8), 3: (0, 1)})], "transfer leave out task 1"),
+        ([entry({1: (0, 0.9)}), entry({1: (0.9, 0.9)}, "rows set aside")], "edited, before task 2"),
+        ([entry({1: (0, 0.9)}), entry({1: (0.7, 0.7)})], "edited, before task 2"),
+        ([entry({1: (0, 0.9)}, forgetting={"measured": 0.1, "limit": 0.02, "held": False})], "exceeded in task 1."),
+    ],
+)
+def test_it_says_what_is_missing_or_could_mislead(history, note):
+    assert all(note in text for text in both_forms(history))
+    assert note in " ".join(report(history).as_json()["notes"])
+
+
+@pytest.mark.parametrize("tasks", [1, 7, 50])
+@pytest.mark.parametrize("measure", ["accuracy", "f1", "loss"])
+def test_every_score_is_drawn_within_its_chart(tasks, measure):
+    whole = report(history_of(np.random.default_rng(0).random((tasks, tasks)).tolist(), measure=measure))
+    marks = [mark for curve in curves(whole, scale_of(whole)).values() for mark in curve]
+    assert len(marks) == as_html(whole).count("--good:") == tasks * (tasks + 1) // 2
+    assert all(0 <= place <= 1 for mark in marks for place in (*mark.end, *(mark.start or ())))
+    assert max(map(len, as_text(whole).splitlines())) <= 110
+    assert whole.notes() == []
+
+
+def test_a_curve_breaks_where_the_rows_change():
+    changed = report([entry({0: (1.0, 0.9)}), entry({0: (0.6, 0.5)})])
+    first, second = curves(changed, scale_of(changed))[0]
+    assert [*first.start, *first.end, *second.start, *second.end] == pytest.approx([0, 1, 0.5, 0.8, 0.5, 0.2, 1, 0])
+
+
+def test_json_is_strict_after_a_loss_that_diverged():
+    history = [entry({1: (None, 2.0)}, measure="loss"), entry({1: (2.0, 2.5), 2: (3.0, float("nan"))}, measure="loss")]
+    found = json.loads(json.dumps(report(history).as_json(), allow_nan=False))
+    assert found["matrix"] == {"1": {"1": 2.0}, "2": {"1": 2.5}}
+    assert found["figures"]["forgetting"] == 0.5
+
+
+@pytest.mark.parametrize(("source", "rows"), [("evaluation rows", 40), ("rows set aside", 120)])
+def test_rows_that_f1_scores_for_every_task_are_counted_once(source, rows):
+    table = report(history_of(MATRIX, measure="f1", source=source)).task_table()
+    assert table["Measured on"][-1] == f"{rows} {source}"
+
+
+def test_a_regression_has_no_labels_and_shows_its_evaluation():
+    history = [entry(None, evaluation={"loss": 0.25, "loss_before": 1.5, "rows": 30})]
+    regression = Report("model", {"method": "finetune", "task": "regression", "labels": ["LABEL_0"], "tasks": history})
+    for text in (" ".join(as_text(regression).split()), Page(as_html(regression)).text):
+        assert "regression, 1 task" in text and "1 100 0 1.5 0.25 30 evaluation rows" in text
+        assert "needs rows set aside" in text and "--eval" not in text
+
+
+def test_the_shut_off_share_says_what_it_is_of():
+    assert all("% of the weights with any importance" in text for text in both_forms(with_details()))
+
+
+def test_one_row_is_singular():
+    history = [entry({1: (None, 1.0)}, "rows set aside", rows=1)]
+    assert report(history).task_table()["Measured on"] == ["1 row set aside"]
