@@ -2,8 +2,7 @@ import pytest
 import torch
 
 from hf_incremental.data import DatasetInputs
-from hf_incremental.tasks import reduced_precision
-from hf_incremental.tasks import task_type
+from hf_incremental.tasks import reduced_precision, task_type
 from hf_incremental.tasks.reduced_precision import Answers
 from tests import tiny
 
