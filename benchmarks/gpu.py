@@ -22,7 +22,7 @@ from hf_incremental import FisherShutoffCallback, IncrementalTrainer, attach_ssf
 from hf_incremental.data import inference_batches
 from hf_incremental.strategies.fisher.importance import Importance
 from hf_incremental.strategies.fisher.squared_gradients import squared_gradients
-from hf_incremental.tasks import labelled, rows_of
+from hf_incremental.tasks import task_type
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if ON_GPU else "cpu")
@@ -134,15 +134,15 @@ def steps(case: Case, blocks: int, repeats: int) -> Iterator[str]:
 
 def fisher(case: Case) -> Iterator[str]:
     model = case.model().eval()
-    rows = labelled(model, rows_of(model, case.data(8 * case.rows, model.can_generate())))
+    rows = task_type(model).encode(case.data(8 * case.rows, model.can_generate()), None)
 
     def exact() -> None:
-        squared_gradients(model, rows, lambda _, batch: rows.losses(model, batch), range(len(rows)), case.rows)
+        squared_gradients(model, rows, lambda _, batch: rows.losses(batch), range(len(rows)), case.rows)
 
     def plain() -> None:
         for _, batch in inference_batches(model, rows, max_rows=case.rows):
             with torch.autocast(DEVICE.type, torch.bfloat16, ON_GPU):
-                rows.losses(model, batch).sum().backward()
+                rows.losses(batch).sum().backward()
         model.zero_grad()
 
     with torch.autocast(DEVICE.type, torch.bfloat16, ON_GPU):
@@ -154,7 +154,7 @@ def ssfn(case: Case, count: int) -> Iterator[str]:
     model, rows = attach_ssfn_head(case.model().base_model), case.data(count, language=False)
     trainer = IncrementalTrainer(model, arguments(case), train_dataset=rows)
     trainer.remove_callback(transformers.PrinterCallback)
-    source = rows_of(model, rows)
+    source = task_type(model).inputs(rows, None)
 
     def encode() -> None:
         with trainer.accelerator.autocast():

@@ -25,7 +25,7 @@ def stock(name: str, images: Path, flags: list[str], folder: Path) -> None:
     def transform(batch: dict[str, Any]) -> dict[str, Any]:
         return {**processor(list(map(open_image, batch["image"])), return_tensors="pt"), "label": batch["label"]}
 
-    args = training_arguments(training_values([*STOCK_FLAGS.split(), *flags]), SingleLabel(), folder, str(folder))
+    args = training_arguments(training_values([*STOCK_FLAGS.split(), *flags]), SingleLabel, folder, str(folder))
     trainer = Trainer(model, args, train_dataset=rows.with_transform(transform), processing_class=processor)
     trainer.train()
     trainer.save_model()

@@ -14,7 +14,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, PrinterCallback, T
 
 from hf_incremental import IncrementalConfig, IncrementalTrainer
 from hf_incremental.backend.products import bfloat16_is_native
-from hf_incremental.cli.training_flags import DEFAULTS, LANGUAGE_BATCH_ROWS
+from hf_incremental.cli.training_flags import DEFAULTS
+from hf_incremental.tasks.language import LanguageTask
 
 MODEL = "distilbert/distilgpt2"
 BLOCK = 128
@@ -61,7 +62,10 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         for run in arguments.runs:
             method, rate, settings = [*run.split(":", 2), "", ""][:3]
-            options = DEFAULTS | {"per_device_train_batch_size": LANGUAGE_BATCH_ROWS, "disable_tqdm": True}
+            options = DEFAULTS | {
+                **dict.fromkeys(["per_device_train_batch_size", "per_device_eval_batch_size"], LanguageTask.batch_size),
+                "disable_tqdm": True,
+            }
             options |= {"learning_rate": float(rate or options["learning_rate"]), "max_steps": arguments.steps}
             del options["num_train_epochs"]
             args = TrainingArguments(

@@ -11,7 +11,7 @@ from transformers import AutoModelForTokenClassification, AutoTokenizer, DataCol
 
 from hf_incremental.cli.training_flags import training_arguments, training_values
 from hf_incremental.files import ReadOptions, read_examples
-from hf_incremental.tasks import labelled, rows_of
+from hf_incremental.tasks import task_type
 from hf_incremental.tasks.tagging import Tagging, entity_type
 
 TASKS = 3
@@ -21,9 +21,9 @@ def stock(name: str, rows: pd.DataFrame, flags: list[str], folder: Path) -> Path
     tags = sorted({tag for row in rows["label"] for tag in row})
     model = AutoModelForTokenClassification.from_pretrained(name, id2label=dict(enumerate(tags)))
     tokenizer = AutoTokenizer.from_pretrained(name)
-    found = labelled(model, rows_of(model, rows.to_dict("records"), tokenizer))
+    found = task_type(model).encode(rows.to_dict("records"), tokenizer)
     items = [{key: value[0].tolist() for key, value in found.batch([row]).items()} for row in range(len(found))]
-    args = training_arguments(training_values(flags), Tagging(), folder, str(folder), len(items))
+    args = training_arguments(training_values(flags), Tagging, folder, str(folder), len(items))
     trainer = Trainer(model, args, DataCollatorForTokenClassification(tokenizer), items, processing_class=tokenizer)
     trainer.train()
     trainer.save_model()

@@ -22,42 +22,37 @@ if TYPE_CHECKING:
     from hf_incremental.head import add_labels  # noqa: F401
     from hf_incremental.ssfn.classifier import SSFNClassifier  # noqa: F401
     from hf_incremental.ssfn.model import attach_ssfn_head  # noqa: F401
-    from hf_incremental.strategies.fisher.diagonal import compute_fisher  # noqa: F401
+    from hf_incremental.standalone import ReplayBuffer, compute_fisher  # noqa: F401
+    from hf_incremental.strategies.base import Strategy  # noqa: F401
     from hf_incremental.strategies.replay.border_control import BorderControl  # noqa: F401
-    from hf_incremental.strategies.replay.buffer import ReplayBuffer  # noqa: F401
     from hf_incremental.strategies.replay.fdr import FractionalDataRetention  # noqa: F401
     from hf_incremental.strategies.shutoff.callback import FisherShutoffCallback  # noqa: F401
     from hf_incremental.strategies.shutoff.step_size import StepSizeCallback  # noqa: F401
+    from hf_incremental.tasks import TaskType, register_task_type  # noqa: F401
     from hf_incremental.trainer.trainer import IncrementalTrainer, IncrementalTrainerMixin  # noqa: F401
 
 # Imported on first use, so that the command can answer `--help` without loading torch.
-_MODULES = {
-    "AverageAccuracy": "evaluation.transfer_modules",
-    "BackwardTransfer": "evaluation.transfer_modules",
-    "BorderControl": "strategies.replay.border_control",
-    "CheckpointError": "errors",
-    "DataError": "errors",
-    "FisherShutoffCallback": "strategies.shutoff.callback",
-    "Forgetting": "evaluation.transfer_modules",
-    "ForwardTransfer": "evaluation.transfer_modules",
-    "FractionalDataRetention": "strategies.replay.fdr",
-    "IncrementalConfig": "config",
-    "IncrementalError": "errors",
-    "IncrementalTrainer": "trainer.trainer",
-    "IncrementalTrainerMixin": "trainer.trainer",
-    "ReplayBuffer": "strategies.replay.buffer",
-    "SSFNClassifier": "ssfn.classifier",
-    "StepSizeCallback": "strategies.shutoff.step_size",
-    "add_labels": "head",
-    "attach_ssfn_head": "ssfn.model",
-    "compute_fisher": "strategies.fisher.diagonal",
-    "forget_rows": "edit.sums",
-    "load_adapter": "checkpoint.adapters",
-    "merge_models": "edit.sums",
-    "rename_label": "edit.labels",
-    "retire_label": "edit.labels",
+_NAMES = {
+    "checkpoint.adapters": ("load_adapter",),
+    "config": ("IncrementalConfig",),
+    "edit.labels": ("rename_label", "retire_label"),
+    "edit.sums": ("forget_rows", "merge_models"),
+    "errors": ("CheckpointError", "DataError", "IncrementalError"),
+    "evaluation.transfer_modules": ("AverageAccuracy", "BackwardTransfer", "Forgetting", "ForwardTransfer"),
+    "head": ("add_labels",),
+    "ssfn.classifier": ("SSFNClassifier",),
+    "ssfn.model": ("attach_ssfn_head",),
+    "standalone": ("ReplayBuffer", "compute_fisher"),
+    "strategies.base": ("Strategy",),
+    "strategies.replay.border_control": ("BorderControl",),
+    "strategies.replay.fdr": ("FractionalDataRetention",),
+    "strategies.shutoff.callback": ("FisherShutoffCallback",),
+    "strategies.shutoff.step_size": ("StepSizeCallback",),
+    "tasks": ("TaskType", "register_task_type"),
+    "trainer.trainer": ("IncrementalTrainer", "IncrementalTrainerMixin"),
 }
-__all__ = list(_MODULES)
+_MODULES = {name: module for module, names in _NAMES.items() for name in names}
+__all__ = sorted(_MODULES)
 
 
 def __getattr__(name: str) -> Any:
@@ -66,5 +61,11 @@ def __getattr__(name: str) -> Any:
     return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
 
 
-# The `Auto*` classes and `pipeline()` learn of SSFN models as soon as Transformers is imported, before or after this.
-register_post_import_hook(lambda _: import_module(f"{__name__}.ssfn.model"), "transformers")
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]
+
+
+# The `Auto` classes and `pipeline()` learn of SSFN models once they are imported, before or after this.
+register_post_import_hook(
+    lambda _: import_module(f"{__name__}.ssfn.configuration"), "transformers.models.auto.configuration_auto"
+)

@@ -1,7 +1,8 @@
 """The settings of a task. This module imports no heavy library, so that the command's help is instant."""
 
 import math
-from dataclasses import dataclass, field, fields
+from collections.abc import Collection
+from dataclasses import dataclass, field, fields, replace
 from numbers import Integral, Real
 from typing import Any
 
@@ -25,7 +26,7 @@ _RANGES: dict[str, tuple[type, float, float]] = {
     "distill_weight": (Real, 0, math.inf),
 }
 # The fields that are settings of the SSFN head, and their names there.
-_SSFN_SETTINGS = {
+SSFN_SETTINGS = {
     "ssfn_update": "update",
     "ssfn_layers": "num_layers",
     "ssfn_width": "width",
@@ -50,7 +51,22 @@ def check_range(name: str, value: Any, kind: type, low: float, high: float = mat
 
 @dataclass
 class IncrementalConfig:
-    """How a task keeps what earlier ones taught. Each field is also a flag of `hf-incremental learn`."""
+    """How a task keeps what earlier ones taught. Each field is also a flag of `hf-incremental learn`.
+
+    Args:
+        replay, replay_per_label, replay_rows, fdr_fraction, border_top_k: Which examples are stored, and how many.
+        generated_rows: How many examples a language model without stored ones samples from itself.
+        protect, shutoff_mode, shutoff_share, alpha, ewc_lambda: How important weights are held in place.
+        max_forgetting: The limit that this protection adapts to.
+        distill, distill_weight: Which outputs of the previous model the new one stays close to, and how close.
+        realign_head: Whether the head is fitted to all labels after each task.
+        sort_batches: Whether single-label examples are batched by length.
+        ssfn_update, ssfn_layers, ssfn_width, forgetting_factor, allow_repeat: Settings of the SSFN head.
+        hub_rows: Where a push may put the stored examples.
+
+    Example:
+        >>> IncrementalTrainer(model, args, incremental=IncrementalConfig(replay_per_label=20, max_forgetting=0.02))
+    """
 
     replay: str = _choice(
         "auto",
@@ -145,32 +161,31 @@ class IncrementalConfig:
                 raise IncrementalError(f"`{name}` needs replay={method!r}, and replaces `replay_per_label`.")
 
     def ssfn_settings(self) -> dict[str, Any]:
-        return {theirs: value for name, theirs in _SSFN_SETTINGS.items() if (value := getattr(self, name)) is not None}
+        return {theirs: value for name, theirs in SSFN_SETTINGS.items() if (value := getattr(self, name)) is not None}
 
-    def unused(self, ssfn: bool, kind: Any) -> list[str]:
-        """Fields that were set, but have no effect. An SSFN head does nothing that "none" turns off."""
-        changed = [f.name for f in fields(self) if getattr(self, f.name) not in (f.default, "none")]
-        own = {*_SSFN_SETTINGS, "allow_repeat"}
-        if ssfn:
-            return [name for name in changed if name not in {*own, "hub_rows", "max_forgetting"}]
-        protection, language = self.protection(kind.is_language), kind.is_language
-        idle = own | {"replay_rows" if kind.has_labels else "replay_per_label"}
-        idle |= set() if protection == "shutoff" else {"shutoff_mode", "shutoff_share", "alpha"}
-        idle |= set() if protection == "ewc" else {"ewc_lambda"}
-        idle |= set() if kind.flag == "classification" else {"sort_batches"}
-        idle |= set() if language else {"generated_rows"}
-        return [name for name in changed if name in idle]
+    def unused(self, read: Collection[str]) -> list[str]:
+        """The fields that were set, and are not among those that a task's strategies `read`."""
+        changed = (f.name for f in fields(self) if getattr(self, f.name) not in (f.default, "none"))
+        return [name for name in changed if name not in (*read, "hub_rows", "max_forgetting")]
 
-    def stores_rows(self, earlier: dict[str, Any] | None) -> bool:
-        """After a task with the `earlier` settings. Whoever kept rows out of a checkpoint need not say so again."""
+    def after(self, earlier: dict[str, Any] | None) -> "IncrementalConfig":
+        """Following a task with the `earlier` settings. Whoever kept rows out of a checkpoint need not say so again."""
         asked = self.replay != "auto" or self.replay_per_label or self.replay_rows
-        return self.replay != "none" and bool(asked or not earlier or earlier["replay"] != "none")
+        return replace(self, replay="none" if not asked and (earlier or {}).get("replay") == "none" else self.replay)
 
-    def protection(self, language: bool) -> str | None:
+    def protection(self, by_default: bool) -> str | None:
         """What holds the weights in place in this task: "shutoff", "ewc" or nothing."""
         if self.protect == "auto":
-            return "shutoff" if language or self.max_forgetting is not None else None
+            return "shutoff" if by_default or self.max_forgetting is not None else None
         return None if self.protect == "none" else self.protect
+
+    def adapts(self, protection: str | None) -> bool:
+        """Whether a setting of the `protection` is left to adaptive regularisation."""
+        free = {
+            "shutoff": self.shutoff_share is None or (self.alpha is None and not self.hard_shutoff),
+            "ewc": self.ewc_lambda is None,
+        }
+        return free.get(protection or "", False) or self.max_forgetting is not None
 
     @property
     def hard_shutoff(self) -> bool:

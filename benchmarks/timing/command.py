@@ -35,15 +35,15 @@ def stock(model: str, rows: str, flags: list[Any], output: str) -> Figures:
     from hf_incremental.cli.data import read_rows
     from hf_incremental.cli.models import ModelSource
     from hf_incremental.cli.training_flags import training_arguments, training_values
-    from hf_incremental.tasks import labelled, rows_of, task_type
+    from hf_incremental.tasks import task_type
 
     with timed() as figures:
         learner, tokenizer = ModelSource(model).load()
         kind, given = task_type(learner), cli.parse(["learn", "--model", model, "--train", rows, "--output", output])
         training, collator = read_rows(rows, given, learner, tokenizer, [], training=True)
-        if not kind.is_language:
+        if kind.has_head:
             found, collator = (
-                labelled(learner, rows_of(learner, training, tokenizer)),
+                task_type(learner).encode(training, tokenizer),
                 DataCollatorForTokenClassification(tokenizer),
             )
             training = [

@@ -16,7 +16,7 @@ from hf_incremental.cli.models import ModelSource
 from hf_incremental.data import inference_batches
 from hf_incremental.strategies.replay.default_mix import CoreAndBorder
 from hf_incremental.strategies.replay.selection import Candidates
-from hf_incremental.tasks import rows_of
+from hf_incremental.tasks import task_type
 from timing.job import Figures, now, timed
 from timing.peers import INVERSE_PENALTY
 from timing.rows import read
@@ -54,7 +54,7 @@ def task(
 
 
 def _features(model: Any, processor: Any, rows: str, bf16: bool) -> tuple[torch.Tensor, Figures]:
-    source, found = rows_of(model, dataset(rows), processor), {}
+    source, found = task_type(model).inputs(dataset(rows), processor), {}
     with timed() as figures, torch.autocast(model.device.type, torch.bfloat16, bf16), fast_inference(model):
         for positions, batch in inference_batches(model, source):
             found[positions] = model.features(**batch).cpu()

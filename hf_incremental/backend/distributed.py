@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, distributed
+from transformers import TrainingArguments
 
 from hf_incremental.errors import IncrementalError
 
@@ -36,7 +37,7 @@ _job = ContextVar("job", default=_ALONE)
 
 
 @contextmanager
-def distributed_context(args: Any) -> Iterator[None]:
+def distributed_context(args: TrainingArguments) -> Iterator[None]:
     """Every process must enter this, with its `TrainingArguments`. An error on one of them is raised on all."""
     if args.world_size == 1 or _job.get() is not _ALONE:
         yield

@@ -2,24 +2,24 @@
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from typing import Any
 
 from hf_incremental.backend.first_token import first_token_only
 from hf_incremental.backend.kernels import Kernels
+from hf_incremental.backend.private import is_compiled
 from hf_incremental.backend.sharding import is_sharded
+from hf_incremental.types import Model
 
 # Packed copies of a larger model's weights would take too much memory.
 _PACKED_PARAMETERS = 2**29
 
 
 class FastPath:
-    """Those that `model` allows. Unless they are for `training`, no weight may change while they are in use."""
+    """The CPU kernels and savings that `model` allows. Unless it is for `training`, no weight may change meanwhile."""
 
-    def __init__(self, model: Any, training: bool) -> None:
+    def __init__(self, model: Model, training: bool) -> None:
         parameters = list(model.parameters())
-        # A compiler finds its own shortcuts, and would start again for these.
-        is_compiled = hasattr(model, "_orig_mod") or any(one._compiled_call_impl for one in model.modules())
-        is_plain = not (is_compiled or is_sharded(model))
+        # A compiler makes its own optimisations, and would start again for these.
+        is_plain = not (is_compiled(model) or is_sharded(model))
         self._first_token = first_token_only(model, training) if is_plain else None
         self._kernels = None
         if is_plain and all(parameter.is_cpu for parameter in parameters):
@@ -37,6 +37,6 @@ class FastPath:
             yield
 
 
-def fast_inference(model: Any) -> AbstractContextManager[None]:
+def fast_inference(model: Model) -> AbstractContextManager[None]:
     """A context for passes during which the weights stay as they are."""
     return FastPath(model, training=False)()

@@ -8,7 +8,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from hf_incremental.architecture import is_a, unwrapped
+from hf_incremental.backend.private import forward_hooks
 from hf_incremental.backend.recomputing import may_differ
+from hf_incremental.types import Model
 
 # In each layer, the first module from which on the tokens no longer meet.
 AFTER_ATTENTION = {
@@ -17,11 +19,11 @@ AFTER_ATTENTION = {
     "distilbert": ".sa_layer_norm",
 }
 _STOCK = ("transformers.", "torch.nn.", "peft.")
-_HARMLESS_HOOKS = ("transformers.", "hf_incremental.head", __name__)
+_HARMLESS_HOOKS = ("transformers.", "hf_incremental.architecture", __name__)
 
 
-def first_token_only(model: Any, training: bool) -> Callable[[], AbstractContextManager[None]] | None:
-    """A context in which the model takes this shortcut, or None if it cannot."""
+def first_token_only(model: Model, training: bool) -> Callable[[], AbstractContextManager[None]] | None:
+    """A context in which the model runs only that token, or None if it cannot."""
     config = getattr(unwrapped(model), "config", None)
     suffix = AFTER_ATTENTION.get(getattr(config, "model_type", ""))
     if not (suffix and is_a(model, "ForSequenceClassification")):
@@ -37,12 +39,12 @@ def first_token_only(model: Any, training: bool) -> Callable[[], AbstractContext
 
 def _is_watched(modules: list[nn.Module]) -> bool:
     """Whether a hook of the user's, or β's, could see the other tokens. Transformers' own wait for a request."""
-    hooks = (hook for one in modules for hook in (*one._forward_hooks.values(), *one._forward_pre_hooks.values()))
+    hooks = (hook for one in modules for hook in forward_hooks(one))
     return not all(str(getattr(hook, "__module__", "")).startswith(_HARMLESS_HOOKS) for hook in hooks)
 
 
 @contextmanager
-def _cutting(model: Any, module: nn.Module, training: bool) -> Iterator[None]:
+def _cutting(model: Model, module: nn.Module, training: bool) -> Iterator[None]:
     cuts, inner = False, list(model.modules())[1:]
 
     def begin(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:

@@ -1,4 +1,4 @@
-"""Quicker forms of the operations that a model spends its time in on a CPU."""
+"""Faster forms of the operations that a model spends its time in on a CPU."""
 
 from collections.abc import Sequence, Set
 from typing import Any
@@ -8,7 +8,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from hf_incremental.backend.products import linear, onednn_linear, packed, suits
+from hf_incremental.backend.private import onednn_linear, onednn_packed
+from hf_incremental.backend.products import linear, suits
 from hf_incremental.backend.recomputing import may_differ
 
 # These pass a convolution's output on without assuming its layout.
@@ -63,7 +64,7 @@ class Kernels(TorchFunctionMode):
         if not (operands := self._packed.get(key)):
             operands = matrix.to(dtype), None if bias is None else bias.to(dtype)
             # Packing pays only from a weight's second use on.
-            self._packed[key] = (packed(operands[0]), operands[1]) if key in self._packed else None
+            self._packed[key] = (onednn_packed(operands[0]), operands[1]) if key in self._packed else None
         return onednn_linear(values.to(dtype), *(self._packed[key] or operands))
 
 

@@ -1,17 +1,28 @@
 """Ways to spread training over devices under which protection would be wrong, or silently off."""
 
+import logging
 import os
-from typing import Any
 
 from accelerate.state import AcceleratorState
+from transformers import TrainingArguments
 
 from hf_incremental.errors import IncrementalError
 
 _INSTEAD = "Use DDP or FSDP2, through `accelerate launch` or `torchrun`."
 
 
-def refuse_other_launches(args: Any) -> None:
-    """`args` are the `TrainingArguments` of a trainer that exists."""
+def use_one_gpu(args: TrainingArguments) -> None:
+    """`Trainer` would wrap the model in `DataParallel`, whose copies of it no hook or penalty could follow."""
+    if args.n_gpu > 1:
+        logging.getLogger(__name__).warning(
+            f"This process sees {args.n_gpu} GPUs and uses the first, with batches of `per_device_train_batch_size`. "
+            "To use them all, start it with `accelerate launch` or `torchrun`."
+        )
+        args._n_gpu = 1
+
+
+def refuse_other_launches(args: TrainingArguments) -> None:
+    """`args` are those of a trainer that exists."""
     state = AcceleratorState()
     fsdp, parallelism = getattr(state, "fsdp_plugin", None), state.parallelism_config
     if args.deepspeed_plugin is not None or state.distributed_type in ("DEEPSPEED", "MEGATRON_LM", "XLA"):

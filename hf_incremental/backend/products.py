@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-_CAPABILITIES = torch.cpu.get_capabilities()
-_HAS_BFLOAT16 = any(_CAPABILITIES.get(name) for name in ("avx512_bf16", "amx_bf16"))
-_HAS_ONEDNN = torch.backends.mkldnn.is_available() and bool(_CAPABILITIES.get("avx2"))
+from hf_incremental.backend.private import cpu_has, has_onednn, onednn_linear
+
+_HAS_BFLOAT16 = cpu_has("avx512_bf16", "amx_bf16")
+_HAS_ONEDNN = has_onednn() and cpu_has("avx2")
 # With smaller weights and results, choosing a kernel takes longer than running it.
 _LARGE = 2**16
 
@@ -27,18 +28,6 @@ def suits(values: Tensor, weight: Tensor, dtype: torch.dtype) -> bool:
     fits = weight.ndim == 2 and values.ndim > 1 and values.numel() > 0 and values.shape[-1] == weight.shape[1]
     large = fits and (weight.numel() >= _LARGE or min(len(weight), values.shape[-2]) ** 2 >= _LARGE)
     return _HAS_ONEDNN and native and plain and large and not torch.jit.is_tracing()
-
-
-def packed(weight: Tensor) -> Tensor:
-    """In oneDNN's own layout, to which each product would otherwise convert it."""
-    return torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), 1024)
-
-
-def onednn_linear(values: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """The operation that torch's compiler emits. It has no gradient."""
-    # oneDNN has quick kernels for a whole matrix and its transpose, but not for a block of one.
-    weight = weight if weight.is_mkldnn or weight.T.is_contiguous() else weight.contiguous()
-    return torch.ops.mkldnn._linear_pointwise(values, weight, bias, "none", [], "")
 
 
 def linear(values: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -1,4 +1,4 @@
-"""Activation checkpointing runs a layer again in the backward pass, where no shortcut or tap is in force."""
+"""Activation checkpointing runs a layer again in the backward pass, where no fast path or gradient hook is in force."""
 
 import torch
 

@@ -6,9 +6,11 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
-from torch.distributed._composable_state import _module_state_mapping
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor, distribute_tensor
+
+from hf_incremental.backend.private import forget_sharding
+from hf_incremental.types import Model
 
 _Layout = tuple[dict[nn.Module, type], list[tuple[dict[Any, Any], dict[Any, Any]]]]
 """Each module's class, and the contents of its dictionaries: attributes, children, parameters and hooks."""
@@ -41,17 +43,20 @@ class WholeModel:
     """Create it before a model is sharded. It keeps the whole parameters, and can give the model those back: its head
     can grow, and its rows' gradients can be told apart, only when it is whole."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Model) -> None:
         self._model, self._device = model, model.device
         self._parameters = dict(model.named_parameters())
         self._whole = _layout(model)
 
     def park(self) -> None:
         """Free the device of the whole parameters, once the shards exist."""
+        self._move("cpu")
+
+    def _move(self, device: torch.device | str) -> None:
         in_use = set(self._model.parameters())
         for parameter in self._parameters.values():
             if parameter not in in_use:
-                parameter.data = parameter.data.cpu()
+                parameter.data = parameter.data.to(device)
 
     @torch.no_grad()
     def gather(self) -> None:
@@ -62,21 +67,21 @@ class WholeModel:
                 parameter.copy_(cast(DTensor, shard.to(self._device)).full_tensor())
 
     @contextmanager
-    def meanwhile(self) -> Iterator[Any]:
-        """The model whole and up to date, to be saved."""
+    def meanwhile(self, on_device: bool = False) -> Iterator[None]:
+        """The model whole and up to date, to be saved or evaluated."""
         self.gather()
+        self._move(self._device if on_device else "cpu")
         sharded = _layout(self._model)
         _apply(self._whole)
         try:
-            yield self._model
+            yield
         finally:
             _apply(sharded)
+            self.park()
 
     def restore(self) -> None:
         """Undo the sharding, without communication. The weights are those that were last gathered."""
-        # torch has no inverse of `fully_shard`, and would refuse to shard these modules for the next task.
-        for module in self._model.modules():
-            _module_state_mapping.pop(module, None)
+        forget_sharding(self._model)
         _apply(self._whole)
         self._model.to(self._device)
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import transformers
 from safetensors import safe_open
+from transformers import PreTrainedConfig
 from transformers.utils.hub import cached_file, resolve_revision
 
 from hf_incremental.architecture import unwrapped
@@ -25,6 +26,7 @@ from hf_incremental.checkpoint.publish import current_version
 from hf_incremental.checkpoint.reporting import reported
 from hf_incremental.checkpoint.wrapping import restore_settings
 from hf_incremental.errors import CheckpointError, IncrementalError
+from hf_incremental.types import Model
 
 Place = str | os.PathLike[str]
 
@@ -68,13 +70,21 @@ def load_adapter(
     *,
     base_model: Place | None = None,
     **options: Any,
-) -> Any:
-    """A trainable `PeftModel` with its labels, from a folder or a Hub id.
+) -> Model:
+    """Load a PEFT adapter with its labels.
 
     Args:
+        place: A folder or a Hub id.
+        revision: Of the Hub repository.
         auto_class: Loads the base model. By default, the class that the adapter was saved from.
         base_model: The base model, in place of the one that the adapter names.
         **options: For the base model's `from_pretrained`.
+
+    Returns:
+        A trainable `PeftModel`.
+
+    Example:
+        >>> model = load_adapter("last-month", dtype=torch.bfloat16)
     """
     try:
         from peft import PeftModel
@@ -162,7 +172,7 @@ class _Adapter:
             return next((weights.get_slice(name).get_shape()[0] for name in heads), None)
 
 
-def _model_class(config: Any) -> Any:
+def _model_class(config: PreTrainedConfig) -> Any:
     kind = getattr(transformers, str((config.architectures or [""])[0]), None)
     if not (isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel)):
         raise CheckpointError(f"Transformers has no model class {config.architectures}. Pass one as `auto_class`.")

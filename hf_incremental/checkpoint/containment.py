@@ -8,9 +8,8 @@ from typing import Any
 
 from transformers.utils.hub import cached_file
 
-from hf_incremental.checkpoint.layout import CONFIG, POINTER, as_object, read_json
+from hf_incremental.checkpoint.layout import CONFIG, FOLDER, POINTER, as_object, read_json
 from hf_incremental.checkpoint.publish import current_version
-from hf_incremental.checkpoint.state import FOLDER
 from hf_incremental.errors import CheckpointError
 
 _INDEX = "model.safetensors.index.json"

@@ -9,17 +9,18 @@ import pyarrow as pa
 import torch
 from pyarrow import compute, parquet
 from torch import Tensor
+from transformers import PreTrainedConfig
 
 from hf_incremental.data.media import KINDS
 from hf_incremental.data.padding import IGNORED
 from hf_incremental.data.stored import NOTES
 from hf_incremental.head import find_head
-from hf_incremental.strategies.alignment.statistics import DIRECTIONS
+from hf_incremental.strategies.alignment.statistics import DIRECTIONS, POOLED
 from hf_incremental.strategies.veto.channels import MAX_CHANNELS, site_limits
 from hf_incremental.strategies.veto.veto import PREFIX, Veto
-from hf_incremental.tasks import TASK_TYPES
+from hf_incremental.tasks import task_type_named, task_types
+from hf_incremental.types import Model
 
-_TOKEN_TARGETS = ("token-classification", "causal-lm", "masked-lm")
 _NUMERIC = ("weight", "task", "held_out", "input_ids", "token_type_ids", "attention_mask", "pixel_values")
 
 
@@ -46,16 +47,17 @@ def check_settings(settings: dict[str, Any]) -> None:
         _require(budget is None or (isinstance(budget, int) and budget > 0), f"its setting {name!r} is not a count")
 
 
-def check_labels(task: str, labels: list[str], model: Any) -> None:
-    fitting = [kind.flag for kind in TASK_TYPES if kind.is_language != bool(labels)]
+def check_labels(task: str, labels: list[str], model: Model) -> None:
+    fitting = [one.name for one in task_types() if one.has_head == bool(labels)]
     _require(task in fitting, f"it has {len(labels):,} labels for the task type {task!r}")
     _require(not labels or len(labels) <= find_head(model).out_features, "it has more labels than the model outputs")
 
 
-def check_rows(rows: datasets.Dataset, task: str, labels: list[str], tasks: int, model: Any) -> None:
+def check_rows(rows: datasets.Dataset, task: str, labels: list[str], tasks: int, model: Model) -> None:
     """`task` is the task type, and `tasks` the number of tasks learned."""
-    table, target = rows.with_format("arrow")[:], "label" if labels else "labels"
-    for name in (target, "weight", "task", "held_out"):
+    table, task_type = rows.with_format("arrow")[:], task_type_named(task)
+    target = task_type.target_column
+    for name in filter(None, (target, "weight", "task", "held_out")):
         _require(name in table.column_names and not table[name].null_count, f"a row lacks the column {name!r}")
     inputs = [table[name].is_valid() for name in table.column_names if name not in (*NOTES, "labels")]
     _require(bool(inputs) and compute.all(reduce(compute.or_, inputs)).as_py(), "a row has no inputs")
@@ -63,30 +65,17 @@ def check_rows(rows: datasets.Dataset, task: str, labels: list[str], tasks: int,
     _require(all(type(one) is int and 0 <= one <= tasks for one in rows["task"][:]), f"a 'task' is not 0 to {tasks}")
     _require(all(_is_number(one) and 0 <= one < 2**63 for one in rows["weight"][:]), "a weight is unsound")
     if labels:
-        _check_targets(table["label"].to_pylist(), task, labels)
+        problem = task_type(model).target_problem(table["label"].to_pylist(), labels)
+        _require(problem is None, f"a row's label is {problem}")
     _check_tokens(table, model.config.get_text_config(), target)
     # Targets and segments that go token by token.
-    paired = ["token_type_ids", *([target] if task in _TOKEN_TARGETS else [])]
+    paired = ["token_type_ids", *([target] if target and task_type.targets_follow_tokens else [])]
     for name in set(paired).intersection(table.column_names if "input_ids" in table.column_names else ()):
         same = compute.equal(*(compute.list_value_length(table[one]) for one in (name, "input_ids")))
         _require(compute.all(same, min_count=0).as_py(), f"a row's {name!r} and 'input_ids' differ in length")
 
 
-def _check_targets(targets: list[Any], task: str, labels: list[str]) -> None:
-    if task != "classification":
-        _require(all(isinstance(target, list) for target in targets), "a row's label is not a list")
-    values = targets if task == "classification" else [value for target in targets for value in target]
-    if task == "regression":
-        fits = all(len(target) == len(labels) for target in targets) and all(map(_is_number, values))
-        _require(fits, f"a row's label is not a list of {len(labels)} finite numbers")
-        return
-    known = {*labels, *([None] if task == "token-classification" else [])}
-    _require(
-        all(not isinstance(one, list) and one in known for one in values), "a row's label is not one of the manifest's"
-    )
-
-
-def _check_tokens(table: pa.Table, config: Any, target: str) -> None:
+def _check_tokens(table: pa.Table, config: PreTrainedConfig, target: str | None) -> None:
     """An id beyond an embedding would stop the next task, on a GPU without a word of why."""
     tokens = getattr(config, "vocab_size", None)
     limits = {
@@ -105,7 +94,7 @@ def _is_number(value: Any) -> bool:
     return isinstance(value, int | float) and math.isfinite(value)
 
 
-def check_importance(tensors: dict[str, Tensor], model: Any) -> None:
+def check_importance(tensors: dict[str, Tensor], model: Model) -> None:
     parameters = dict(model.named_parameters())
     for name, codes in tensors.items():
         if name.endswith(".top"):
@@ -129,8 +118,8 @@ def check_statistics(tensors: dict[str, Tensor]) -> None:
 def check_label_statistics(tensors: dict[str, Tensor], labels: int, width: int) -> None:
     """Each label's count, and any Gaussians: one for each label, or one for all rows under a prefix."""
     shapes: dict[str, tuple[int, ...]] = {"counts": (labels,)}
-    gaussians = (name for name in tensors if "." in name or name in ("means", "directions", "residual"))
-    for prefix in {name[: name.rfind(".") + 1] for name in gaussians} - {PREFIX}:
+    gaussians = (name for name in tensors if name.startswith(POOLED) or name in ("means", "directions", "residual"))
+    for prefix in {POOLED * name.startswith(POOLED) for name in gaussians}:
         count = 1 if prefix else labels
         parts = {"counts": (count,), "means": (count, width), "directions": (count, DIRECTIONS, width)}
         shapes |= {prefix + name: shape for name, shape in (parts | {"residual": (width, width)}).items()}
@@ -141,8 +130,8 @@ def check_label_statistics(tensors: dict[str, Tensor], labels: int, width: int) 
         _require(not name.endswith("counts") or bool((tensors[name] >= 0).all()), "a count is negative")
 
 
-def check_recall(tensors: dict[str, Tensor], labels: int, model: Any) -> None:
-    """What a classifier stores of the labels that it knows from stand-ins."""
+def check_pseudo_rehearsal(tensors: dict[str, Tensor], labels: int, model: Model) -> None:
+    """What a classifier stores of the labels that it knows from model inversion."""
     if "recalled" in tensors:
         fits = tensors["recalled"].dtype == torch.bool and tensors["recalled"].shape == (labels,)
         _require(fits, "recalled is not one flag for each label")

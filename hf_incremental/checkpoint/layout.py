@@ -8,16 +8,22 @@ CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
+FOLDER = "incremental"
+MANIFEST = "manifest.json"
+REPLAY = "replay.parquet"
+IMPORTANCE = "importance.safetensors"
+STATISTICS = "statistics.safetensors"
+STATE_FILES = (MANIFEST, REPLAY, IMPORTANCE, STATISTICS)
 POINTER = "transformers_weights"
 HIDDEN = ".incremental"
 """The start of the name of everything that saving leaves in a folder besides the checkpoint."""
 STATE_ID = "incremental_state_id"
 """The entry of the configuration that keeps a lost state from passing for a model that never had one."""
 WITHOUT_ROWS = " without rows"
-"""Ends the mark of an upload that left the replay rows out. One repository may hold a state both ways."""
+"""Ends the state id of an upload that left the replay rows out. One repository may hold a state both ways."""
 RECORD = "hf_incremental"
-"""An adapter has no config.json, so its mark and labels go under this key of `auto_mapping`: the one free-form field
-that PEFT loads and saves again without a warning."""
+"""An adapter has no config.json, so its state id and labels go under this key of `auto_mapping`: the one free-form
+field that PEFT loads and saves again without a warning."""
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -8,7 +8,8 @@ from huggingface_hub import try_to_load_from_cache
 
 from hf_incremental.architecture import unwrapped
 from hf_incremental.checkpoint.layout import CONFIG
-from hf_incremental.checkpoint.state import State
+from hf_incremental.state import State
+from hf_incremental.types import Model
 
 _LATEST = "_incremental_lineage"
 
@@ -17,12 +18,12 @@ def is_hub_id(name: Any) -> bool:
     return isinstance(name, str) and bool(re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name)) and not Path(name).exists()
 
 
-def lineage_of(model: Any) -> tuple[str | None, dict[str, Any]]:
+def lineage_of(model: Model) -> tuple[str | None, dict[str, Any]]:
     """The id and lineage of the state that the model had last."""
     return getattr(unwrapped(model), _LATEST, None) or (None, _root(model))
 
 
-def descend(model: Any, state: State | None) -> None:
+def descend(model: Model, state: State | None) -> None:
     """Make a new state the child of the one that the model had last, and the parent of its next."""
     if state and not state.lineage:
         parent, lineage = lineage_of(model)
@@ -31,7 +32,7 @@ def descend(model: Any, state: State | None) -> None:
     setattr(unwrapped(model), _LATEST, state and (state.id, state.lineage))
 
 
-def _root(model: Any) -> dict[str, Any]:
+def _root(model: Model) -> dict[str, Any]:
     name = getattr(model.config, "encoder_name", model.config.name_or_path)
     if not is_hub_id(name):
         return {"ancestors": []}

@@ -9,15 +9,26 @@ from typing import Any
 from huggingface_hub import constants
 from transformers.utils.hub import cached_file, resolve_revision
 
-from hf_incremental.architecture import unwrapped
+from hf_incremental.architecture import is_ssfn, unwrapped
 from hf_incremental.checkpoint.containment import check_folder
-from hf_incremental.checkpoint.layout import ADAPTER_CONFIG, CONFIG, STATE_ID, WITHOUT_ROWS, read_config
+from hf_incremental.checkpoint.labels import restore_head, restore_stock_head, with_labels
+from hf_incremental.checkpoint.layout import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    CONFIG,
+    FOLDER,
+    MANIFEST,
+    STATE_ID,
+    WEIGHTS,
+    WITHOUT_ROWS,
+    read_config,
+)
 from hf_incremental.checkpoint.lineage import descend, is_hub_id
 from hf_incremental.checkpoint.manifest import parse_manifest
 from hf_incremental.checkpoint.notes import note_on
 from hf_incremental.checkpoint.publish import current_version
 from hf_incremental.checkpoint.reporting import reported
-from hf_incremental.checkpoint.state import FOLDER, MANIFEST, State
+from hf_incremental.checkpoint.state_files import check_contents, check_state, read_state
 from hf_incremental.checkpoint.wrapping import (
     adapter_record,
     has_adapter,
@@ -29,6 +40,9 @@ from hf_incremental.checkpoint.wrapping import (
 from hf_incremental.data.labels import model_labels
 from hf_incremental.errors import CheckpointError
 from hf_incremental.head import trained_outputs
+from hf_incremental.state import State
+from hf_incremental.tasks import task_type
+from hf_incremental.types import Model
 
 logger = logging.getLogger(__name__)
 
@@ -45,7 +59,7 @@ _ADVICE = (
 )
 
 
-def attach(model: Any, state: State | None) -> None:
+def attach(model: Model, state: State | None) -> None:
     """Let the state travel with the model object, to `save_model` and to the next trainer."""
     descend(model, state)
     setattr(unwrapped(model), _ATTRIBUTE, state)
@@ -53,23 +67,23 @@ def attach(model: Any, state: State | None) -> None:
     record_in_adapter(model)
 
 
-def attached(model: Any) -> State | None:
+def attached(model: Model) -> State | None:
     return getattr(unwrapped(model), _ATTRIBUTE, None)
 
 
-def learned_labels(model: Any, state: State | None) -> list[str]:
+def learned_labels(model: Model, state: State | None) -> list[str]:
     """The outputs that have been trained."""
-    if state and not state.labels:
+    if not task_type(model).has_head or (state and not state.labels):
         return []
     if state and state.method == "finetune" and "counts" not in state.statistics:
         return state.labels
     if state and state.method == "finetune":
         return [label for label, count in zip(state.labels, state.statistics["counts"], strict=True) if count]
-    return model_labels(model) if model.config.model_type == "ssfn" else trained_outputs(model)
+    return model_labels(model) if is_ssfn(model) else trained_outputs(model)
 
 
 def find_state(
-    model: Any, source: Source | None = None, token: str | None = None, near: Iterable[Source | None] = ()
+    model: Model, source: Source | None = None, token: str | None = None, near: Iterable[Source | None] = ()
 ) -> State | None:
     """The model's state, checked against its weights, or None if it has none.
 
@@ -89,20 +103,28 @@ def find_state(
         # An adapter that was loaded onto a model with a state brings its own.
         if hasattr(unwrapped(model), _ATTRIBUTE) and state_id == own_id:
             if state := attached(model):
-                state.check(model, "in memory")
+                check_state(state, model, "in memory")
             return state
         if record and state_id is None:
             return None
         source = _adapter_origin(model, state_id, near) if record else model.config.name_or_path
         if state_id is None and not (source and any(_state_folder(Path(source)).glob("*"))):
+            if source and task_type(model).has_labels and not is_ssfn(model):
+                restore_stock_head(model)
             return None
-    place, fetch = _open(os.fspath(source), state_id, token, _ADVICE)
-    state = State.read(fetch, place)
+    place, fetch, beside = _open(os.fspath(source), state_id, token, _ADVICE)
+    state = read_state(fetch, place)
     if record:
         name_outputs(model, state.labels)
         restore_settings(model.config, record)
-    state.check(model, f"in {place}")
-    state.check_contents(model, place)
+    is_labelled = state.method == "finetune" and task_type(model).has_labels
+    with reported(f"The head in {source} cannot be read"):
+        names = is_labelled and restore_head(model, state, lambda: beside(ADAPTER_WEIGHTS if record else WEIGHTS))
+    check_state(state, model, f"in {place}")
+    check_contents(state, model, place)
+    if names:
+        descend(model, state)
+        state = with_labels(model, state, names)
     descend(model, state)
     if (
         has_adapter(model)
@@ -118,7 +140,7 @@ def find_state(
 
 def read_manifest(name: str) -> dict[str, Any]:
     """The checked manifest of a folder, or of a Hub id with an optional "@revision". No other file is read."""
-    place, fetch = _open(name, None, None, "Name a checkpoint that `hf-incremental learn` or `save_model` wrote.")
+    place, fetch, _ = _open(name, None, None, "Name a checkpoint that `hf-incremental learn` or `save_model` wrote.")
     return parse_manifest(fetch(MANIFEST), f"{place}/{MANIFEST}")
 
 
@@ -126,12 +148,12 @@ def _state_folder(folder: Path) -> Path:
     return folder if (folder / MANIFEST).exists() and folder.name == FOLDER else current_version(folder) / FOLDER
 
 
-def _open(name: str, state_id: str | None, token: str | None, advice: str) -> tuple[str, Fetch]:
-    """How to call the state's folder in messages, and how to read its files."""
+def _open(name: str, state_id: str | None, token: str | None, advice: str) -> tuple[str, Fetch, Callable[[str], Path]]:
+    """How to call the state's folder in messages, how to read its files, and where the files beside it are."""
     if Path(name).is_dir():
         folder = _state_folder(Path(name))
         check_folder(Path(name).parent if folder == Path(name) else Path(name))
-        place, file_of = str(folder), folder.joinpath
+        place, beside = str(folder), folder.parent.joinpath
     elif Path(name).is_absolute() or name.startswith("."):
         raise CheckpointError(f"No folder {name} exists. {advice}")
     else:
@@ -140,16 +162,16 @@ def _open(name: str, state_id: str | None, token: str | None, advice: str) -> tu
             revision = snapshot.name
         place, commit = f"{name}/{FOLDER}", resolve_revision(repository, revision or None, token=token)
 
-        def file_of(file: str) -> Path:  # type: ignore[misc]
-            return Path(cached_file(repository, f"{FOLDER}/{file}", revision=commit, token=token))
+        def beside(file: str) -> Path:  # type: ignore[misc]
+            return Path(cached_file(repository, file, revision=commit, token=token))
 
     def fetch(file: str) -> bytes:
         with reported(f"{place}/{file} cannot be read", advice):
-            if (path := file_of(file)).exists() and not path.is_file():
+            if (path := beside(f"{FOLDER}/{file}")).exists() and not path.is_file():
                 raise OSError("it is not a plain file")
             return path.read_bytes()
 
-    return place, fetch
+    return place, fetch, beside
 
 
 def _cached_snapshot(repository: str, config: str, state_id: str | None) -> Path | None:
@@ -161,8 +183,8 @@ def _cached_snapshot(repository: str, config: str, state_id: str | None) -> Path
     return found[-1].parent if found else None
 
 
-def _adapter_origin(model: Any, state_id: str | None, near: Iterable[Source | None]) -> Source:
-    """PEFT keeps no trace of where an adapter came from, so it is looked for by its mark."""
+def _adapter_origin(model: Model, state_id: str | None, near: Iterable[Source | None]) -> Source:
+    """PEFT keeps no trace of where an adapter came from, so it is looked for by its state id."""
     if origin := getattr(unwrapped(model), ORIGIN, None):
         return origin
     for folder in filter(None, [*near, note_on(state_id).get("folder")]):

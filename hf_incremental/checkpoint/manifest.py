@@ -64,6 +64,8 @@ def _malformed(manifest: dict[str, Any]) -> str | None:
         and all(e.partition(":")[0].isdecimal() for e in manifest["fingerprint"]),
         "ssfn": manifest["method"] != "ssfn"
         or all(isinstance(manifest["ssfn"].get(key), dict) for key in ("learner", "digests")),
+        "norms": _is_all(norms := manifest.get("norms", {}), dict, list)
+        and all(_is_all(values, list, float) for values in norms.values()),
         "lineage": _is_all(manifest["lineage"].get("ancestors"), list, str),
     }
     return next((key for key, holds in sound.items() if not holds), None)

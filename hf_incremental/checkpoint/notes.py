@@ -25,7 +25,7 @@ def note_adapter(folder: Path) -> None:
 
 
 def note_on(state_id: str | None) -> dict[str, Any]:
-    """The `folder` and `base` of the adapter with this mark, if it was saved here."""
+    """The `folder` and `base` of the adapter with this state id, if it was saved here."""
     return read_json(_path(state_id)) if state_id else {}
 
 

@@ -27,15 +27,16 @@ from hf_incremental.checkpoint.layout import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
     CONFIG,
+    FOLDER,
     HIDDEN,
     POINTER,
+    STATE_FILES,
     WEIGHTS,
     holds_adapter,
     read_config,
     read_json,
 )
 from hf_incremental.checkpoint.reporting import reported
-from hf_incremental.checkpoint.state import FOLDER, STATE_FILES
 from hf_incremental.errors import CheckpointError
 
 _STAGE = f"{HIDDEN}-saving-"

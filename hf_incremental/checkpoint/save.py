@@ -1,15 +1,16 @@
 """Write a model, its processor and its state as one checkpoint."""
 
 from pathlib import Path
-from typing import Any
 
 from hf_incremental.checkpoint.locate import attached
 from hf_incremental.checkpoint.notes import note_adapter
 from hf_incremental.checkpoint.publish import publish
+from hf_incremental.checkpoint.state_files import check_state, write_state
 from hf_incremental.checkpoint.wrapping import has_adapter, write_adapter
+from hf_incremental.types import Model, Processor
 
 
-def write_model(model: Any, processor: Any, folder: Path, resumable: bool = False) -> None:
+def write_model(model: Model, processor: Processor, folder: Path, resumable: bool = False) -> None:
     if has_adapter(model):
         write_adapter(model, folder)
     else:
@@ -19,15 +20,15 @@ def write_model(model: Any, processor: Any, folder: Path, resumable: bool = Fals
         processor.save_pretrained(folder)
 
 
-def save_checkpoint(model: Any, processor: Any, folder: Path) -> None:
+def save_checkpoint(model: Model, processor: Processor, folder: Path) -> None:
     state = attached(model)
     if state:
-        state.check(model, "in memory")
+        check_state(state, model, "in memory")
 
     def write(stage: Path) -> None:
         write_model(model, processor, stage)
         if state:
-            state.write(stage)
+            write_state(state, stage)
 
     publish(folder, write, has_adapter(model))
     if has_adapter(model):

@@ -6,42 +6,45 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from transformers import PreTrainedConfig
+
 from hf_incremental.architecture import unwrapped
 from hf_incremental.checkpoint.layout import ADAPTER_CONFIG, ADAPTER_WEIGHTS, RECORD, STATE_ID, read_json, record_in
 from hf_incremental.data.labels import is_placeholder, model_labels
 from hf_incremental.errors import CheckpointError
+from hf_incremental.types import Model
 
 
-def has_adapter(model: Any) -> bool:
+def has_adapter(model: Model) -> bool:
     return bool(getattr(model, "peft_config", None))
 
 
-def adapter_record(model: Any) -> dict[str, Any]:
+def adapter_record(model: Model) -> dict[str, Any]:
     """What the adapter's file said about its state and labels."""
     records = (record_in(config.auto_mapping) for config in getattr(model, "peft_config", {}).values())
     return next(filter(None, records), {})
 
 
-def record_in_adapter(model: Any) -> None:
-    """Copy the mark and labels to where PEFT's own `save_pretrained` keeps them."""
+def record_in_adapter(model: Model) -> None:
+    """Copy the state id and labels to where PEFT's own `save_pretrained` keeps them."""
     for config in _own_configs(model):
         config.auto_mapping = (config.auto_mapping or {}) | {RECORD: _record(model)}
 
 
-def pin_base(model: Any, commit: str) -> None:
+def pin_base(model: Model, commit: str) -> None:
     """For a base model whose repository will move on with its next task."""
     for config in _own_configs(model):
         config.revision = config.revision or commit
 
 
-def _own_configs(model: Any) -> list[Any]:
+def _own_configs(model: Model) -> list[Any]:
     """Copies, since scripts wrap several models with one `LoraConfig`."""
     configs = getattr(model, "peft_config", {})
     configs.update({name: copy.copy(config) for name, config in configs.items()})
     return list(configs.values())
 
 
-def name_outputs(model: Any, labels: list[str]) -> None:
+def name_outputs(model: Model, labels: list[str]) -> None:
     """PEFT's loaders leave a head's outputs unnamed."""
     present = model_labels(model)
     if len(present) == len(labels) and all(map(is_placeholder, present)):
@@ -49,13 +52,13 @@ def name_outputs(model: Any, labels: list[str]) -> None:
         model.config.label2id = {label: index for index, label in enumerate(labels)}
 
 
-def restore_settings(config: Any, record: dict[str, Any]) -> None:
+def restore_settings(config: PreTrainedConfig, record: dict[str, Any]) -> None:
     for key, kind in (("problem_type", str), ("pad_token_id", int)):
         if isinstance(record.get(key), kind):
             setattr(config, key, record[key])
 
 
-def write_adapter(model: Any, folder: Path) -> None:
+def write_adapter(model: Model, folder: Path) -> None:
     """The adapter's two files, at the top of `folder` whatever the adapter is called."""
     if len(model.peft_config) > 1:
         raise CheckpointError(
@@ -74,6 +77,6 @@ def write_adapter(model: Any, folder: Path) -> None:
     (folder / ADAPTER_CONFIG).write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
 
 
-def _record(model: Any) -> dict[str, Any]:
+def _record(model: Model) -> dict[str, Any]:
     kept = {key: getattr(model.config, key, None) for key in (STATE_ID, "problem_type", "pad_token_id", "vocab_size")}
     return kept | {"architecture": type(unwrapped(model)).__name__, "labels": model_labels(model)}

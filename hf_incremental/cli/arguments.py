@@ -11,6 +11,7 @@ from hf_incremental.cli.push_flags import add_push_flags
 from hf_incremental.cli.report_flags import add_report_flags
 from hf_incremental.config import IncrementalConfig
 from hf_incremental.read_options import ReadOptions
+from hf_incremental.types import Model
 
 Options = TypeVar("Options", IncrementalConfig, ReadOptions)
 # Each value of --task, and the task type that it stands for. The Hub's names for them are taken too.
@@ -39,7 +40,9 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True)
 
-    def command(name: str, help: str, reads: bool = True, saves: bool = True, **model: Any) -> argparse.ArgumentParser:
+    def command(
+        name: str, help: str, reads: bool = True, saves: bool = True, **model: Model
+    ) -> argparse.ArgumentParser:
         one = commands.add_parser(name, help=help, description=help, allow_abbrev=False)
         one.add_argument(
             "--model", required=True, metavar="M", help="A folder, or a Hub id with an optional @revision.", **model

@@ -6,14 +6,15 @@ import os
 from pathlib import Path
 from typing import Any
 
-from hf_incremental.checkpoint.layout import HIDDEN
+from hf_incremental.checkpoint.layout import FOLDER, HIDDEN, MANIFEST
 from hf_incremental.checkpoint.locate import attached
 from hf_incremental.checkpoint.publish import check_destination, current_version
 from hf_incremental.checkpoint.save import save_checkpoint
-from hf_incremental.checkpoint.state import FOLDER, MANIFEST, State
 from hf_incremental.checkpoint.wrapping import has_adapter
 from hf_incremental.data.digests import REMOVED
 from hf_incremental.errors import CheckpointError
+from hf_incremental.state import State
+from hf_incremental.types import Model, Processor
 
 
 class Destination:
@@ -61,11 +62,11 @@ class Destination:
                 "would be lost. To continue it, name it as --model. To replace it, pass --overwrite."
             )
 
-    def check_model(self, model: Any) -> None:
+    def check_model(self, model: Model) -> None:
         """An adapter and a whole model cannot replace each other."""
         check_destination(self.path, has_adapter(model))
 
-    def save(self, model: Any, processor: Any) -> None:
+    def save(self, model: Model, processor: Processor) -> None:
         self.check_replacement(attached(model))
         save_checkpoint(model, processor, self.path)
 

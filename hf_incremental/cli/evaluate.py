@@ -2,7 +2,7 @@
 
 import argparse
 import json
-from typing import Any, TextIO
+from typing import TextIO
 
 from hf_incremental.checkpoint.layout import STATE_ID
 from hf_incremental.checkpoint.locate import find_state, learned_labels
@@ -11,25 +11,24 @@ from hf_incremental.cli.data import read_rows
 from hf_incremental.cli.models import ModelSource
 from hf_incremental.cli.summary import figure, tell
 from hf_incremental.data.encoding import cut_note
-from hf_incremental.data.labels import model_labels
 from hf_incremental.errors import CheckpointError, IncrementalError
 from hf_incremental.evaluation.report.content import finite
-from hf_incremental.tasks import Examples, RowTask, labelled, rows_of, task_type
-from hf_incremental.tasks.reduced_precision import Answers
+from hf_incremental.tasks import task_type
+from hf_incremental.types import Model
 
 
 def run(arguments: argparse.Namespace, results: TextIO) -> int:
     gate.check_flags(arguments.baseline, arguments.max_drop)
     baseline = arguments.baseline and ModelSource(arguments.baseline, arguments.base_model)
     model, processor = ModelSource(arguments.model, arguments.base_model).load_trained()
-    kind = task_type(model)
-    names = kind.names(model)
-    dataset, collator = read_rows(arguments.data, arguments, model, processor, names if kind.has_labels else [])
-    rows = labelled(model, rows_of(model, dataset, processor, collator))
-    tell(cut_note(getattr(rows.rows, "cut", 0)))
-    outcomes, known = _outcomes(model, rows, arguments, "Evaluating"), set(names)
-    metrics = kind.measure(outcomes, rows.targets)
-    unknown = sum(not known.issuperset(kind.labels_of(target)) for target in rows.targets)
+    task = task_type(model)
+    names = task.names
+    dataset, collator = read_rows(arguments.data, arguments, model, processor, names if task.has_labels else [])
+    rows = task_type(model, collator).encode(dataset, processor)
+    tell(cut_note(rows.inputs.cut))
+    predictions, known = task.fast_predictions(rows, not arguments.float32, "Evaluating"), set(names)
+    metrics = task.measure(predictions, rows.targets)
+    unknown = sum(not known.issuperset(task.labels_of(target)) for target in rows.targets)
     comparison = None
     if baseline:
         old_model, old_processor = baseline.load_trained()
@@ -38,18 +37,18 @@ def run(arguments: argparse.Namespace, results: TextIO) -> int:
                 f"The baseline does {_does(old_model)}, and the model {_does(model)}. Give --baseline an earlier "
                 "model of the same task type."
             )
-        old = _old_labels(baseline, old_model) if kind.has_labels else []
-        if kind.is_language:
+        old = _old_labels(baseline, old_model) if task.has_labels else []
+        if not task.has_head:
             dataset, collator = read_rows(arguments.data, arguments, old_model, old_processor, [])
-        old_rows = labelled(old_model, rows_of(old_model, dataset, old_processor, collator))
-        if kind.is_language and _tokens(old_rows) != _tokens(rows):
+        old_rows = task_type(old_model, collator).encode(dataset, old_processor)
+        if not task.has_head and task.contents(old_rows.inputs, ()) != task.contents(rows.inputs, ()):
             raise IncrementalError(
                 "The baseline and the model cut --data into different tokens, so their losses cannot be compared. Give "
                 "--baseline a model with the same tokenizer, and a --max-length that both can take."
             )
-        earlier = _outcomes(old_model, old_rows, arguments, "Evaluating the baseline")
-        before = kind.measure(earlier, old_rows.targets, old)
-        comparison = gate.compare(before, kind.measure(outcomes, rows.targets, old), arguments.max_drop)
+        earlier = task_type(old_model).fast_predictions(old_rows, not arguments.float32, "Evaluating the baseline")
+        before = task.measure(earlier, old_rows.targets, old)
+        comparison = gate.compare(before, task.measure(predictions, rows.targets, old), arguments.max_drop)
     if arguments.json:
         compared = {"comparison": comparison.as_json()} if comparison else {}
         print(json.dumps(finite(metrics) | {"rows_with_unknown_label": unknown} | compared), file=results)
@@ -62,13 +61,7 @@ def run(arguments: argparse.Namespace, results: TextIO) -> int:
     return comparison.status if comparison else 0
 
 
-def _outcomes(model: Any, rows: Examples, arguments: argparse.Namespace, progress: str) -> list[Any]:
-    if not isinstance(rows.kind, RowTask):
-        return rows.outcomes(model, progress)
-    return [answer for answer, _ in Answers(model, rows.kind, None, not arguments.float32)(rows.rows, progress)]
-
-
-def _old_labels(baseline: ModelSource, model: Any) -> list[str]:
+def _old_labels(baseline: ModelSource, model: Model) -> list[str]:
     """Outputs that never had rows must not count: learning them would hide a fall on the others."""
     try:
         return learned_labels(model, None if baseline.is_ssfn else find_state(model))
@@ -80,11 +73,7 @@ def _old_labels(baseline: ModelSource, model: Any) -> list[str]:
         ) from None
 
 
-def _tokens(rows: Examples) -> list[list[int]]:
-    return [row["labels"].tolist() for row in rows.rows.unpadded(range(len(rows)))]
-
-
-def _does(model: Any) -> str:
-    kind = task_type(model)
-    outputs = f" of {len(model_labels(model))} numbers" if kind.flag == "regression" else ""
-    return f"{kind.flag}{outputs} from {model.main_input_name}"
+def _does(model: Model) -> str:
+    task = task_type(model)
+    outputs = f" of {len(task.names)} numbers" if task.names and not task.has_labels else ""
+    return f"{task.name}{outputs} from {model.main_input_name}"

@@ -7,10 +7,17 @@ import tempfile
 from typing import Any, TextIO
 
 from accelerate import PartialState
-from transformers import PrinterCallback, ProgressCallback, set_seed
+from transformers import (
+    EvalPrediction,
+    PrinterCallback,
+    ProgressCallback,
+    TrainerControl,
+    TrainerState,
+    TrainingArguments,
+    set_seed,
+)
 
 from hf_incremental.checkpoint.locate import attached, learned_labels
-from hf_incremental.checkpoint.state import State
 from hf_incremental.cli.arguments import filled
 from hf_incremental.cli.data import read_rows
 from hf_incremental.cli.destination import Destination
@@ -18,11 +25,12 @@ from hf_incremental.cli.learner import load_learner
 from hf_incremental.cli.summary import summary, tell
 from hf_incremental.cli.training_flags import blamed_on_flags, idle_flags, training_arguments, training_values
 from hf_incremental.config import IncrementalConfig
-from hf_incremental.data.digests import DatasetDigest
 from hf_incremental.errors import IncrementalError
 from hf_incremental.files.table import quoted
 from hf_incremental.ssfn.model import SSFNModel
-from hf_incremental.tasks import Examples, task_type
+from hf_incremental.strategies.base import Strategy
+from hf_incremental.strategies.context import TaskContext
+from hf_incremental.tasks import task_type
 from hf_incremental.trainer.trainer import IncrementalTrainer
 
 MAX_DECIMAL_LABELS = 10
@@ -31,29 +39,37 @@ MAX_DECIMAL_LABELS = 10
 class _Bar(ProgressCallback):
     """The progress bar, without the dictionary of timings that `Trainer` prints below it."""
 
-    def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **kwargs: Any) -> None:
+    def on_log(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, logs: Any = None, **kwargs: Any
+    ) -> None:
         if "train_runtime" not in logs:
             super().on_log(args, state, control, logs, **kwargs)
 
 
+class _Guard(Strategy):
+    """Asks the destination before any work whether it may take the result."""
+
+    def __init__(self, destination: Destination) -> None:
+        self._destination = destination
+
+    def select_examples(self, context: TaskContext) -> None:
+        if self._destination.replaces and context.args.should_save:
+            self._destination.check_replacement(context.previous, context.examples.digest.digest)
+
+
 class CommandTrainer(IncrementalTrainer):
-    """Shows progress alone, and asks the destination before any work whether it may take the result."""
+    """Shows progress alone, and saves to a destination."""
 
     def __init__(self, destination: Destination, **options: Any) -> None:
         destination.check_model(options["model"])
         with blamed_on_flags():
-            super().__init__(**options)
+            super().__init__(**options, strategies=[_Guard(destination)])
         self._destination = destination
         if self.args.world_size > 1:
             atexit.register(PartialState().destroy_process_group)
         self.remove_callback(PrinterCallback)
         if self.pop_callback(ProgressCallback):
             self.add_callback(_Bar)
-
-    def _watch(self, state: State | None, new: Examples, *others: Any) -> None:
-        if self._destination.replaces and self.args.should_save:
-            self._destination.check_replacement(state, DatasetDigest(new.rows, new.contents()).digest)
-        super()._watch(state, new, *others)
 
     def deliver(self, results: TextIO) -> None:
         """Save, push if that was asked for, and say what was done."""
@@ -72,19 +88,19 @@ def run(arguments: argparse.Namespace, results: TextIO) -> None:
     values = training_values(arguments.training_flags)
     set_seed(values["seed"])
     model, processor = load_learner(arguments)
-    kind = task_type(model)
+    task = task_type(model)
     with tempfile.TemporaryDirectory() as scratch:
-        known = kind.names(model) if kind.has_labels and learned_labels(model, attached(model)) else []
+        known = task.names if task.has_labels and learned_labels(model, attached(model)) else []
         training, collator = read_rows(arguments.train, arguments, model, processor, known, training=True)
-        args = training_arguments(values, kind, destination.path, scratch, len(training))
-        if kind.flag == "classification" and not (arguments.task or known):
+        args = training_arguments(values, task, destination.path, scratch, len(training))
+        if task.metric == "accuracy" and not (arguments.task or known):
             _question_numbers(set(training["label"][:]))
         if isinstance(model, SSFNModel) and (idle := idle_flags(arguments.training_flags)):
             tell([f"The SSFN head takes no training steps, so {', '.join(idle)} had no effect. See --method."])
         evaluation = None
         if arguments.eval:
             new = (
-                {one for target in training["label"][:] for one in kind.labels_of(target)} if kind.has_labels else set()
+                {one for target in training["label"][:] for one in task.labels_of(target)} if task.has_labels else set()
             )
             evaluation = read_rows(arguments.eval, arguments, model, processor, [*known, *sorted(new - set(known))])[0]
         elif args.eval_strategy != "no":
@@ -97,7 +113,7 @@ def run(arguments: argparse.Namespace, results: TextIO) -> None:
             eval_dataset=evaluation,
             processing_class=processor,
             data_collator=collator,
-            compute_metrics=_accuracy if kind.figure == "accuracy" else None,
+            compute_metrics=_accuracy if task.metric == "accuracy" else None,
             incremental=config,
         )
         with blamed_on_flags():
@@ -117,6 +133,6 @@ def _question_numbers(labels: set[str]) -> None:
         )
 
 
-def _accuracy(output: Any) -> dict[str, float]:
+def _accuracy(output: EvalPrediction) -> dict[str, float]:
     logits = output.predictions[0] if isinstance(output.predictions, tuple) else output.predictions
     return {"accuracy": float((logits.argmax(1) == output.label_ids).mean())}

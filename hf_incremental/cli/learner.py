@@ -3,14 +3,14 @@
 import argparse
 from numbers import Integral
 from pathlib import Path
-from typing import Any
 
 import torch
 from transformers.pytorch_utils import Conv1D
 
+from hf_incremental.architecture import is_ssfn
 from hf_incremental.checkpoint.locate import attach, find_state, learned_labels
 from hf_incremental.cli.arguments import TASKS, filled
-from hf_incremental.cli.models import CLASSIFIERS, ModelSource
+from hf_incremental.cli.models import ModelSource
 from hf_incremental.cli.summary import tell
 from hf_incremental.config import check_range
 from hf_incremental.data.labels import placeholder
@@ -21,12 +21,11 @@ from hf_incremental.files.running_text import SUFFIXES
 from hf_incremental.files.sources import open_table
 from hf_incremental.files.table import Request
 from hf_incremental.head import FRESH_SPREAD, find_head, note_untrained, set_head
-from hf_incremental.tasks import TASK_TYPES, RowTask, TaskType, task_type
+from hf_incremental.tasks import TaskType, task_type, task_type_named, task_types
+from hf_incremental.types import Model, Processor
 
-_PEFT_TASKS = {"token-classification": "TOKEN_CLS", "causal-lm": "CAUSAL_LM", "seq2seq": "SEQ_2_SEQ_LM"}
 
-
-def load_learner(arguments: argparse.Namespace) -> tuple[Any, Any]:
+def load_learner(arguments: argparse.Namespace) -> tuple[Model, Processor]:
     """The model, with its state attached, and its processor."""
     source = ModelSource(arguments.model, arguments.base_model)
     wanted = _wanted(arguments, source)
@@ -39,36 +38,32 @@ def load_learner(arguments: argparse.Namespace) -> tuple[Any, Any]:
     if _uses_ssfn(arguments, source, wanted):
         model, processor = source.load() if source.is_ssfn else _with_new_ssfn_head(arguments, source, has_state)
     else:
-        model, processor = source.load(
-            wanted or (None if source.auto_class in CLASSIFIERS or source.has_head else TASK_TYPES[0])
-        )
+        model, processor = source.load(wanted or (None if source.has_head else task_type_named("classification")))
     attach(model, state := find_state(model, arguments.incremental_state))
-    is_fresh = not (task_type(model).is_language or learned_labels(model, state))
-    if model.config.model_type == "ssfn":
+    is_fresh = task_type(model).has_head and not learned_labels(model, state)
+    if is_ssfn(model):
         model.config.problem_type = (wanted or task_type(model)).problem_type if is_fresh else model.config.problem_type
-    elif arguments.new_head or (is_fresh and wanted and wanted.flag != task_type(model).flag):
-        _replace_head(model, wanted or task_type(model))
-    if wanted and wanted.flag != task_type(model).flag:
+    elif arguments.new_head or (is_fresh and wanted and wanted.name != task_type(model).name):
+        _replace_head(model, wanted or type(task_type(model)))
+    if wanted and wanted.name != task_type(model).name:
         raise IncrementalError(
-            f"--task {arguments.task} does not fit this model, whose task is {task_type(model).flag}. Start from a "
+            f"--task {arguments.task} does not fit this model, whose task is {task_type(model).name}. Start from a "
             "bare encoder" + ("." if state else ", or pass --new-head.")
         )
     return (_with_lora(model, arguments.lora_rank, source) if arguments.lora_rank is not None else model), processor
 
 
-def _wanted(arguments: argparse.Namespace, source: ModelSource) -> TaskType | None:
+def _wanted(arguments: argparse.Namespace, source: ModelSource) -> type[TaskType] | None:
     """The task type that was asked for or, for a language model, that the data implies."""
     if arguments.task:
-        return next(kind for kind in TASK_TYPES if kind.flag == TASKS[arguments.task])
-    own = next((kind for kind in TASK_TYPES if kind.is_language and kind.auto_class == source.auto_class), None)
+        return task_type_named(TASKS[arguments.task])
+    own = next((one for one in task_types() if not one.has_head and source.auto_class in one.auto_classes), None)
     if own is None or source.has_state or source.is_adapter:
         return own
     if arguments.method == "ssfn":
         return None
-    # Pretrained encoders are saved as masked language models, and decoders make classifiers too.
-    is_plain_text = Path(arguments.train).suffix.lower() in SUFFIXES
-    if own.flag == "seq2seq" or ((is_plain_text or own.flag == "causal-lm") and not _has_labels(arguments)):
-        tell([f"Learning {own.flag}, the model's own task. See --task."])
+    if own.suits_file(Path(arguments.train).suffix.lower() in SUFFIXES, lambda: _has_labels(arguments)):
+        tell([f"Learning {own.name}, the model's own task. See --task."])
         return own
     return None
 
@@ -84,23 +79,23 @@ def _has_labels(arguments: argparse.Namespace) -> bool:
         return False
 
 
-def _uses_ssfn(arguments: argparse.Namespace, source: ModelSource, wanted: TaskType | None) -> bool:
+def _uses_ssfn(arguments: argparse.Namespace, source: ModelSource, wanted: type[TaskType] | None) -> bool:
     trains = arguments.method == "finetune" or arguments.lora_rank is not None or arguments.new_head
     if source.is_ssfn or arguments.method == "ssfn":
         if trains or source.is_adapter:
             problem = "has an SSFN head, which cannot be fine-tuned" if source.is_ssfn else "cannot also be fine-tuned"
             raise IncrementalError(f"{source.name} {problem}. Leave out --method and --lora-rank.")
-        if wanted and not isinstance(wanted, RowTask):
-            raise IncrementalError(f"The SSFN head predicts labels or numbers for whole rows, not {wanted.flag}.")
+        if wanted and not wanted.fits_ssfn:
+            raise IncrementalError(f"The SSFN head predicts labels or numbers for whole rows, not {wanted.name}.")
         return True
-    return not (trains or source.has_head or source.is_adapter) and (wanted is None or isinstance(wanted, RowTask))
+    return not (trains or source.has_head or source.is_adapter) and (wanted is None or wanted.fits_ssfn)
 
 
 def _in_place(arguments: argparse.Namespace) -> bool:
     return Path(arguments.output).resolve() == Path(arguments.model).resolve()
 
 
-def _with_new_ssfn_head(arguments: argparse.Namespace, source: ModelSource, has_state: bool) -> tuple[Any, Any]:
+def _with_new_ssfn_head(arguments: argparse.Namespace, source: ModelSource, has_state: bool) -> tuple[Model, Processor]:
     if has_state or (source.has_head and _in_place(arguments)):
         raise IncrementalError(
             f"A new SSFN head would lose what {source.name} has learned. Leave out --method and --task to keep it. "
@@ -111,18 +106,18 @@ def _with_new_ssfn_head(arguments: argparse.Namespace, source: ModelSource, has_
     return source.load_with_new_ssfn_head()
 
 
-def _replace_head(model: Any, kind: TaskType) -> None:
-    if kind.is_language:
+def _replace_head(model: Model, task: type[TaskType]) -> None:
+    if not task.has_head:
         raise IncrementalError("A language model has no head of labels to replace. Leave out --new-head.")
-    names = list(map(placeholder, range(1 if kind.flag == "regression" else 2)))
+    names = list(map(placeholder, range(2 if task.has_labels else 1)))
     set_head(
         model, names, FRESH_SPREAD * torch.randn(len(names), find_head(model).in_features), torch.zeros(len(names))
     )
-    model.config.problem_type = kind.problem_type
+    model.config.problem_type = task.problem_type
     note_untrained(model, names)
 
 
-def _with_lora(model: Any, rank: int, source: ModelSource) -> Any:
+def _with_lora(model: Model, rank: int, source: ModelSource) -> Model:
     check_range("--lora-rank", rank, Integral, 1)
     if source.is_adapter:
         raise IncrementalError(f"{source.name} is an adapter already, and goes on with its own. Leave out --lora-rank.")
@@ -130,12 +125,9 @@ def _with_lora(model: Any, rank: int, source: ModelSource) -> Any:
         import peft
     except ImportError:
         raise IncrementalError("--lora-rank needs PEFT. Run `pip install 'hf-incremental[lora]'`.") from None
-    kind = task_type(model)
-    head = model.get_output_embeddings() if kind.is_language else find_head(model)
-    saved = [name for name, module in model.named_modules() if module is head and not kind.is_language]
-    task = _PEFT_TASKS.get(
-        kind.flag, "SEQ_CLS" if isinstance(kind, RowTask) and model.main_input_name == "input_ids" else None
-    )
+    task = task_type(model)
+    head = task.output_layer()
+    saved = [name for name, module in model.named_modules() if module is head and task.has_head]
     # PEFT trains all of a module called "classifier", and the head's own name covers any other.
     layers = [
         name
@@ -144,7 +136,7 @@ def _with_lora(model: Any, rank: int, source: ModelSource) -> Any:
     ]
     if not layers:
         raise IncrementalError(f"{source.name} has no linear layers for LoRA to adapt. Leave out --lora-rank.")
-    settings = {"task_type": task, "modules_to_save": None if task else saved or None}
+    settings = {"task_type": task.peft_task, "modules_to_save": None if task.peft_task else saved or None}
     transposed = isinstance(model.get_submodule(layers[0]), Conv1D)
     config = peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules=layers, fan_in_fan_out=transposed, **settings)
     return peft.get_peft_model(model, config)

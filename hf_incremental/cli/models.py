@@ -16,14 +16,10 @@ from hf_incremental.errors import CheckpointError, IncrementalError
 from hf_incremental.files.table import quoted
 from hf_incremental.head import head_is_trained
 from hf_incremental.ssfn.model import SSFNConfig, attach_ssfn_head
-from hf_incremental.tasks import TaskType, task_type
+from hf_incremental.tasks import TaskType, task_type, task_type_named
+from hf_incremental.types import Model, Processor
 
 _PROCESSORS = {"input_ids": "AutoTokenizer", "pixel_values": "AutoImageProcessor"}
-CLASSIFIERS = (
-    "AutoModelForSequenceClassification",
-    "AutoModelForImageClassification",
-    "AutoModelForAudioClassification",
-)
 _ARCHITECTURES = {
     "AutoModelForSequenceClassification": modeling_auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES,
     "AutoModelForImageClassification": modeling_auto.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES,
@@ -63,15 +59,15 @@ class ModelSource:
         own = (auto for auto in _ARCHITECTURES if saved.intersection(self._classes(auto)))
         self.auto_class = next(own, None)
         """The `Auto` class that the model was saved from, or None for a bare encoder."""
-        self.has_head = any(kind.endswith("Classification") for kind in saved)
+        self.has_head = any(one.endswith("Classification") for one in saved)
 
     def _classes(self, auto_class: str) -> tuple[str, ...]:
         found = _ARCHITECTURES[auto_class].get(self.config.model_type, ())
         return (found,) if isinstance(found, str) else tuple(found)
 
-    def load(self, kind: TaskType | None = None) -> tuple[Any, Any]:
-        """The model and its processor. For another `kind` of task than its own, it gets a fresh head."""
-        auto_class = "AutoModel" if self.is_ssfn else self._class_for(kind)
+    def load(self, task: type[TaskType] | None = None) -> tuple[Model, Processor]:
+        """The model and its processor. For another task type than its own, it gets a fresh head."""
+        auto_class = "AutoModel" if self.is_ssfn else self._class_for(task)
         # Small updates round away in half-precision weights.
         if self.is_adapter:
             loader = getattr(transformers, auto_class)
@@ -84,40 +80,39 @@ class ModelSource:
             )
         return model, self._processor(model)
 
-    def _class_for(self, kind: TaskType | None) -> str:
-        if kind is None and self.auto_class:
+    def _class_for(self, task: type[TaskType] | None) -> str:
+        if task is None and self.auto_class:
             return self.auto_class
-        wanted = CLASSIFIERS if kind is None or kind.auto_class in CLASSIFIERS else (kind.auto_class,)
+        task = task or task_type_named("classification")
+        wanted = task.auto_classes
         if self.auto_class and self.auto_class in wanted:
             return self.auto_class
-        task = kind.flag if kind else "classification"
         if self.has_head or self.is_adapter:
             raise IncrementalError(
-                f"{self.name} is a {(self.config.architectures or ['model'])[0]}, whose head does not fit {task}. "
+                f"{self.name} is a {(self.config.architectures or ['model'])[0]}, whose head does not fit {task.name}. "
                 "Leave out --task, or start from a model without a head."
             )
-        if task == "causal-lm" and self._classes("AutoModelForMaskedLM") and not getattr(self.config, "is_decoder", 0):
-            raise IncrementalError(f"{self.name} is an encoder, which sees the tokens ahead. Use --task masked-lm.")
+        task.check_config(self.config, self.name)
         if found := next(filter(self._classes, wanted), None):
             return found
         raise IncrementalError(
-            f"Transformers has no {task} model of the type {self.config.model_type!r}. For labels or numbers, run "
+            f"Transformers has no {task.name} model of the type {self.config.model_type!r}. For labels or numbers, run "
             "`hf-incremental learn --method ssfn`."
         )
 
-    def load_with_new_ssfn_head(self) -> tuple[Any, Any]:
+    def load_with_new_ssfn_head(self) -> tuple[Model, Processor]:
         encoder = self._load(AutoModel, dtype=torch.float32)
         model = attach_ssfn_head(encoder, revision=self._revision)
         return model, self._processor(model)
 
-    def load_trained(self) -> tuple[Any, Any]:
+    def load_trained(self) -> tuple[Model, Processor]:
         """On the accelerator, if there is one."""
         model, processor = self.load()
-        if not (model.config.id2label if self.is_ssfn else task_type(model).is_language or head_is_trained(model)):
+        if not (model.config.id2label if self.is_ssfn else not task_type(model).has_head or head_is_trained(model)):
             raise IncrementalError(f"{self.name} has not learned any labels. Teach it with `hf-incremental learn`.")
         return model.to(torch.accelerator.current_accelerator(check_available=True) or "cpu"), processor
 
-    def _processor(self, model: Any) -> Any:
+    def _processor(self, model: Model) -> Processor:
         processor = self._load(getattr(transformers, _PROCESSORS.get(model.main_input_name, "AutoFeatureExtractor")))
         if model.main_input_name == "input_ids":
             if len(processor) <= len(processor.all_special_ids):
@@ -128,9 +123,9 @@ class ModelSource:
                 model.config.pad_token_id = processor.pad_token_id
         return processor
 
-    def _load(self, kind: Any, **options: Any) -> Any:
+    def _load(self, loader: Any, **options: Any) -> Any:
         try:
-            return kind.from_pretrained(self._place, revision=self._revision, trust_remote_code=False, **options)
+            return loader.from_pretrained(self._place, revision=self._revision, trust_remote_code=False, **options)
         except Exception as error:  # A damaged file surfaces as whatever its parser happens to raise.
             where = "" if Path(self.name).exists() else "No folder of that name exists, and the Hub gave: "
             raise CheckpointError(f"The model {self.name} cannot be loaded. {where}{error}") from None

@@ -15,7 +15,6 @@ from hf_incremental.data import DatasetInputs
 from hf_incremental.data.encoding import cut_note
 from hf_incremental.files import PredictionWriter, ReadOptions, stream_inputs
 from hf_incremental.tasks import task_type
-from hf_incremental.tasks.answers import answerer
 
 
 def run(arguments: argparse.Namespace, results: TextIO) -> None:
@@ -24,7 +23,7 @@ def run(arguments: argparse.Namespace, results: TextIO) -> None:
     if isinstance(results, io.TextIOWrapper):
         results.reconfigure(encoding="utf-8")
     model, processor = ModelSource(arguments.model, arguments.base_model).load_trained()
-    answers = answerer(model, arguments.threshold, reduced_precision=not arguments.float32)
+    answers = task_type(model).answerer(arguments.threshold, reduced_precision=not arguments.float32)
     with stream_inputs(arguments.data, filled(ReadOptions, arguments), target=task_type(model).file_target) as chunks:
         cut = 0
         writer = PredictionWriter(results, chunks.columns)

@@ -18,15 +18,15 @@ def run(arguments: argparse.Namespace, results: TextIO) -> None:
     config, destination = filled(IncrementalConfig, arguments), Destination(arguments)
     values = training_values(arguments.training_flags)
     model, processor = ModelSource(arguments.model, arguments.base_model).load_trained()
-    kind, rows, collator = task_type(model), None, None
+    task, rows, collator = task_type(model), None, None
     if arguments.data:
-        known = kind.names(model) if kind.has_labels else []
+        known = task.names if task.has_labels else []
         rows, collator = read_rows(arguments.data, arguments, model, processor, known, training=True)
     with tempfile.TemporaryDirectory() as scratch:
         trainer = CommandTrainer(
             destination,
             model=model,
-            args=training_arguments(values, kind, destination.path, scratch),
+            args=training_arguments(values, task, destination.path, scratch),
             train_dataset=rows,
             processing_class=processor,
             data_collator=collator,

@@ -11,12 +11,15 @@ from hf_incremental.errors import IncrementalError
 from hf_incremental.evaluation.report.content import Report
 from hf_incremental.evaluation.report.page import as_html
 from hf_incremental.evaluation.report.text import as_text
+from hf_incremental.tasks import task_type_named
 
 
 def run(arguments: argparse.Namespace, results: TextIO) -> None:
     folder = Path(arguments.model)
     # A page gets passed around, and need not tell where the model lay.
-    report = Report(folder.resolve().name if folder.exists() else arguments.model, read_manifest(arguments.model))
+    name, manifest = folder.resolve().name if folder.exists() else arguments.model, read_manifest(arguments.model)
+    # A regression's outputs have names too.
+    report = Report(name, manifest | ({} if task_type_named(manifest["task"]).has_labels else {"labels": []}))
     if arguments.html:
         _write(as_html(report), arguments.html)
     text = json.dumps(report.as_json()) if arguments.json else as_text(report)

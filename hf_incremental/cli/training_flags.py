@@ -1,7 +1,6 @@
 """The flags that `TrainingArguments` takes."""
 
 import argparse
-import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from numbers import Integral, Real
@@ -18,6 +17,7 @@ from hf_incremental.tasks import TaskType
 
 DEFAULTS = {
     "per_device_train_batch_size": None,
+    "per_device_eval_batch_size": None,
     "learning_rate": 1e-4,
     "num_train_epochs": None,
     "warmup_steps": 0.1,
@@ -26,12 +26,6 @@ DEFAULTS = {
     "logging_strategy": "no",
     "disable_tqdm": False,
 }
-BATCH_ROWS = 32
-# Their rows are long, and their logits as wide as the vocabulary.
-LANGUAGE_BATCH_ROWS = 8
-EPOCHS = 2
-# A tagger's new outputs are not fitted beforehand, and few words are entities, so it takes this many steps to start.
-TAGGING_BATCH_ROWS, TAGGING_STEPS, TAGGING_EPOCHS = 16, 300, (3, 10)
 
 
 def idle_flags(flags: list[str]) -> list[str]:
@@ -65,19 +59,23 @@ def training_values(flags: list[str]) -> dict[str, Any]:
 
 
 def training_arguments(
-    values: dict[str, Any], kind: TaskType, output: Path, scratch: str, rows: int = 1
+    values: dict[str, Any], task: TaskType | type[TaskType], output: Path, scratch: str, rows: int = 1
 ) -> TrainingArguments:
     values = dict(values)
-    tags = kind.flag == "token-classification"
-    size = LANGUAGE_BATCH_ROWS if kind.is_language else TAGGING_BATCH_ROWS if tags else BATCH_ROWS
-    size = values["per_device_train_batch_size"] = values["per_device_train_batch_size"] or size
+    if (
+        not (values["per_device_train_batch_size"] or values["per_device_eval_batch_size"])
+        and values["eval_strategy"] == "no"
+    ):
+        # Passes outside the loop are then bounded by their tokens alone.
+        values["per_device_eval_batch_size"] = task.inference_batch_size
+    size = values["per_device_train_batch_size"] = values["per_device_train_batch_size"] or task.batch_size
+    values["per_device_eval_batch_size"] = values["per_device_eval_batch_size"] or size
     if values["num_train_epochs"] is None:
-        enough = min(max(math.ceil(TAGGING_STEPS * size / rows), TAGGING_EPOCHS[0]), TAGGING_EPOCHS[1])
-        values["num_train_epochs"] = enough if tags else EPOCHS
+        values["num_train_epochs"] = task.epochs(rows / size)
     values["hub_model_id"] = values["hub_model_id"] or output.absolute().name
     # `Trainer` creates its folder at once, and a task that fails should leave nothing behind.
     values["output_dir"] = values["output_dir"] or (scratch if values["save_strategy"] == "no" else str(output))
-    metrics = ["loss", "accuracy"] if kind.figure == "accuracy" else ["loss"]
+    metrics = ["loss", "accuracy"] if task.metric == "accuracy" else ["loss"]
     if (metric := values["metric_for_best_model"]) and metric.removeprefix("eval_") not in metrics:
         raise IncrementalError(f"--metric-for-best-model must be {' or '.join(metrics)}; got {metric!r}.")
     with blamed_on_flags():

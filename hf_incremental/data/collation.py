@@ -1,6 +1,6 @@
 """From a data set's items to tensors, by the user's collator or by the model's own processor."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from itertools import compress
 from numbers import Real
 from typing import Any
@@ -16,9 +16,9 @@ from transformers import (
 from hf_incremental.architecture import input_names, is_tagger
 from hf_incremental.data.encoding import Encoder, raw_columns
 from hf_incremental.data.padding import MASK, Batch, trim
+from hf_incremental.types import Collator, Model, Processor
 
 LABEL_KEYS = ("labels", "label", "label_ids", "ner_tags")
-Collator = Callable[[list[Any]], Any]
 
 
 def plain(value: Any) -> Any:
@@ -28,7 +28,9 @@ def plain(value: Any) -> Any:
 class Collation:
     """The way is chosen from the `first` item. `keep_columns` is the opposite of `remove_unused_columns`."""
 
-    def __init__(self, first: Any, model: Any, processor: Any, collator: Collator | None, keep_columns: bool) -> None:
+    def __init__(
+        self, first: Any, model: Model, processor: Processor, collator: Collator | None, keep_columns: bool
+    ) -> None:
         pads = isinstance(processor, PreTrainedTokenizerBase | SequenceFeatureExtractor)
         self._collator = collator or (DataCollatorWithPadding(processor) if pads else default_data_collator)
         stock = self._collator is default_data_collator or type(self._collator) is DataCollatorWithPadding

@@ -1,4 +1,4 @@
-"""The user's data set, as rows."""
+"""The user's data set, as model inputs."""
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
@@ -8,13 +8,14 @@ import datasets
 import numpy as np
 import torch
 
-from hf_incremental.data.collation import LABEL_KEYS, Collation, Collator, plain
+from hf_incremental.data.collation import LABEL_KEYS, Collation, plain
 from hf_incremental.data.encoding import Encoder
 from hf_incremental.data.inputs import SCAN_ROWS, Inputs, Record
 from hf_incremental.data.media import Media
 from hf_incremental.data.padding import IGNORED, MASK, Batch, Padding, token_identity
 from hf_incremental.data.tokens import TokenStore
 from hf_incremental.errors import DataError
+from hf_incremental.types import Collator, DatasetLike, Model, Processor
 
 
 class DatasetInputs(Inputs):
@@ -25,9 +26,9 @@ class DatasetInputs(Inputs):
 
     def __init__(
         self,
-        dataset: Any,
-        model: Any,
-        processor: Any = None,
+        dataset: DatasetLike,
+        model: Model,
+        processor: Processor | None = None,
         collator: Collator | None = None,
         keep_columns: bool = False,
     ) -> None:
@@ -39,12 +40,13 @@ class DatasetInputs(Inputs):
         self.padding = Padding.of(model, processor)
         self._collation = Collation(self._items([0])[0], model, processor, collator, keep_columns)
         self._encoder = self._collation.encoder
-        self.label_names: list[str] = list(getattr(dataset, "label_names", ()))
-        """All names of a `ClassLabel`, with rows or not."""
+        self.label_names = list(getattr(dataset, "label_names", ()))
         self.processor = processor
         self.media = Media(self._dataset, self._collation, model, processor)
         self._tokens = TokenStore(SCAN_ROWS)
         self.labels, self.lengths = self._scan()
+        limit = self._encoder and self._encoder.max_tokens
+        self.cut = int((self.lengths >= limit).sum()) if limit else 0
 
     def __len__(self) -> int:
         return len(self._dataset)
@@ -95,12 +97,6 @@ class DatasetInputs(Inputs):
     def word_count(self, position: int) -> int:
         assert self._encoder
         return len(self._encoder.words(self._items([position])[0]))
-
-    @property
-    def cut(self) -> int:
-        """How many texts fill the model's length, and so may have lost their end."""
-        limit = self._encoder and self._encoder.max_tokens
-        return int((self.lengths >= limit).sum()) if limit else 0
 
     def _items(self, positions: Sequence[int]) -> list[Any]:
         if hasattr(self._dataset, "__getitems__"):
@@ -164,7 +160,7 @@ def _aligns(tokens: Any, words: Any) -> bool:
     return given == words[: len(given)] and (IGNORED in tokens or len(given) == len(words))
 
 
-def _undecoded(dataset: Any) -> Any:
+def _undecoded(dataset: DatasetLike) -> Any:
     """Raw images and audio as they are stored. `datasets` needs torchcodec for audio, and the bytes are enough here."""
     is_arrays = isinstance(dataset, datasets.Dataset) and dataset.format["type"] not in (None, "custom")
     if is_arrays and isinstance(dataset.features.get("image"), datasets.Image):

@@ -5,7 +5,7 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from hf_incremental.data import Inputs
+from hf_incremental.data.inputs import Inputs
 
 LEARNED, REMOVED = "learned", "removed"
 SAMPLE_ROWS = 16

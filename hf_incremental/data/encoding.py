@@ -10,6 +10,7 @@ from hf_incremental.architecture import is_tagger, unwrapped
 from hf_incremental.data.padding import Batch, Padding
 from hf_incremental.errors import DataError
 from hf_incremental.files import decode_audio, open_image
+from hf_incremental.types import Model, Processor
 
 Item = Mapping[str, Any]
 TEXT_COLUMNS = (
@@ -39,7 +40,7 @@ def raw_columns(item: Item, tagger: bool = False) -> tuple[str, ...]:
 class Encoder:
     """Applies the model's tokenizer, image processor or feature extractor to the raw columns of rows."""
 
-    def __init__(self, model: Any, processor: Any, columns: tuple[str, ...]) -> None:
+    def __init__(self, model: Model, processor: Processor, columns: tuple[str, ...]) -> None:
         self.columns = columns
         self.is_text = columns not in (("image",), ("audio",))
         self.is_words = is_tagger(model)
@@ -94,7 +95,7 @@ class Encoder:
         return self._processor(*([item[column] for item in items] for column in self.columns), **limits)
 
 
-def max_tokens(model: Any, tokenizer: Any) -> int | None:
+def max_tokens(model: Model, tokenizer: Processor) -> int | None:
     body = getattr(unwrapped(model), "base_model", model)
     positions = getattr(getattr(body, "config", None), "max_position_embeddings", None)
     # RoBERTa and its kin number their positions from the padding id on.

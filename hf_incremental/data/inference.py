@@ -1,8 +1,9 @@
-"""Run a model over rows. Features, scores and Fisher values all come through here."""
+"""The inference loop. Features, predictions and Fisher values all come through here."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -13,11 +14,15 @@ from hf_incremental.backend.distributed import gathered, own_share
 from hf_incremental.backend.fast_path import fast_inference
 from hf_incremental.data.inputs import Batchable
 from hf_incremental.data.padding import Batch
+from hf_incremental.types import Model
 
+T = TypeVar("T")
 # On a CPU, larger batches only add padding and leave the cache.
 _BATCH_TOKENS = {"cpu": 1024}
 _ACCELERATOR_BATCH_TOKENS = 16384
 _ROWS_WITHOUT_LENGTH = 16
+# A language model has a logit for each token and each entry of its vocabulary.
+_BATCH_LOGITS = 2**28
 
 
 @contextmanager
@@ -58,7 +63,7 @@ def inference_batches(
     """
     parameter = next(model.parameters())
     wanted = np.arange(len(rows)) if positions is None else np.asarray(positions, dtype=int)
-    batches = (wanted[part] for part in similar_lengths(rows.lengths[wanted], parameter.device, max_rows))
+    batches = (wanted[part] for part in similar_lengths(rows.lengths[wanted], model, max_rows))
     own = list(own_share(batches) if shared else batches)
     total, quiet = sum(map(len, own)), not (progress and own)
     with evaluating(model), tqdm(total=total, desc=progress, disable=quiet, unit="row", leave=False) as bar:
@@ -67,26 +72,50 @@ def inference_batches(
             bar.update(len(chosen))
 
 
-def similar_lengths(lengths: np.ndarray, device: torch.device, max_rows: int | None = None) -> Iterator[np.ndarray]:
-    """Batches of positions in `lengths`, longest first. None takes more memory than `max_rows` of the longest rows,
-    and 1 means a row at a time."""
-    order, tokens = np.argsort(-lengths, kind="stable"), _BATCH_TOKENS.get(device.type, _ACCELERATOR_BATCH_TOKENS)
-    tokens = min(tokens, max_rows * lengths.max(initial=0)) if max_rows else tokens
+def similar_lengths(lengths: np.ndarray, model: nn.Module, max_rows: int | None = None) -> Iterator[np.ndarray]:
+    """Batches of positions in `lengths`, longest first."""
+    order = np.argsort(-lengths, kind="stable")
+    vocabulary = getattr(getattr(model, "get_output_embeddings", lambda: None)(), "out_features", 1)
+    tokens = _BATCH_TOKENS.get(next(model.parameters()).device.type, _ACCELERATOR_BATCH_TOKENS)
     while len(order):
         longest = lengths[order[0]]
-        size = max(1, tokens // longest) if longest else min(_ROWS_WITHOUT_LENGTH, max_rows or _ROWS_WITHOUT_LENGTH)
-        chosen, order = np.split(order, [1 if max_rows == 1 else size])
+        size = max(1, min(tokens, _BATCH_LOGITS // vocabulary) // longest) if longest else _ROWS_WITHOUT_LENGTH
+        chosen, order = np.split(order, [min(size, max_rows or size)])
         yield chosen
 
 
-@torch.no_grad()
-def for_each_row(
-    model: nn.Module, rows: Batchable, results_of: Callable[[Batch], Iterable[Any]], progress: str | None = None
-) -> list[Any]:
-    """One result a row, in the rows' order. `results_of` runs the model on a batch."""
-    results: dict[int, Any] = {}
-    with fast_inference(model):
-        for positions, batch in inference_batches(model, rows, progress=progress, shared=True):
+@dataclass(frozen=True)
+class Inference:
+    """How a model is run outside the training loop."""
+
+    model: Model
+    max_rows: int | None = None
+    autocast: Callable[[], AbstractContextManager[object]] = nullcontext
+    """For passes of the model only: the linear algebra around them needs full precision."""
+    shows_progress: bool = False
+
+    def progress(self, description: str | None) -> str | None:
+        return description if self.shows_progress else None
+
+    @torch.no_grad()
+    def each_batch(
+        self, inputs: Batchable, take: Callable[[Tensor, Batch], None], description: str | None = None
+    ) -> None:
+        """Hand this process's batches and their positions to `take`, which runs the model."""
+        model, progress = self.model, self.progress(description)
+        with self.autocast(), fast_inference(model):
+            for positions, batch in inference_batches(model, inputs, None, self.max_rows, progress, shared=True):
+                take(positions, batch)
+
+    def map(
+        self, inputs: Batchable, results_of: Callable[[Batch], Iterable[T]], description: str | None = None
+    ) -> list[T]:
+        """One result for each example, in their order. `results_of` runs the model on a batch."""
+        results: dict[int, T] = {}
+
+        def take(positions: Tensor, batch: Batch) -> None:
             results.update(zip(positions.tolist(), results_of(batch), strict=True))
-    results = {position: result for share in gathered(results) for position, result in share.items()}
-    return [results[position] for position in range(len(rows))]
+
+        self.each_batch(inputs, take, description)
+        results = {position: result for share in gathered(results) for position, result in share.items()}
+        return [results[position] for position in range(len(inputs))]

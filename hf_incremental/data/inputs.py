@@ -1,4 +1,4 @@
-"""What all sources of rows offer, and sources that are made of others."""
+"""The model inputs of a set of examples, wherever they come from."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -28,10 +28,14 @@ class Batchable(Protocol):
 
 
 class Inputs(ABC):
-    """Rows that can be trained on and stored. Only a language model's batches hold their labels."""
+    """Inputs that can be trained on and stored. Only a language model's batches hold their labels."""
 
     lengths: np.ndarray
     padding: Padding
+    label_names: Sequence[str] = ()
+    """All names of a `ClassLabel`, with examples or not."""
+    cut = 0
+    """How many texts fill the model's length, and so may have lost their end."""
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -124,9 +128,9 @@ class JoinedInputs(Inputs):
         return self.padding.join(self.unpadded(positions))
 
     def extras(self, positions: Sequence[int]) -> Batch:
-        """Old rows get ones."""
-        is_new = torch.tensor(positions) < len(self.new)
-        found = self.new.extras([position if position < len(self.new) else 0 for position in positions])
+        """Old examples get ones, and so does the position −1."""
+        is_new = torch.tensor([0 <= position < len(self.new) for position in positions])
+        found = self.new.extras((torch.tensor(positions) * is_new).tolist())
         return {key: torch.where(is_new, value, torch.ones_like(value)) for key, value in found.items()}
 
     def unpadded(self, positions: Sequence[int]) -> list[Batch]:

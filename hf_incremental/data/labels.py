@@ -10,11 +10,12 @@ from hf_incremental.data.dataset import DatasetInputs
 from hf_incremental.errors import DataError
 from hf_incremental.files.labels import MAX_LABELS
 from hf_incremental.files.table import quoted
+from hf_incremental.types import Model
 
 logger = logging.getLogger(__name__)
 
 
-def model_labels(model: Any) -> list[str]:
+def model_labels(model: Model) -> list[str]:
     """The names of a model's outputs, in order."""
     return [str(name) for _, name in sorted(model.config.id2label.items(), key=lambda item: int(item[0]))]
 
@@ -88,15 +89,22 @@ def single_labels(rows: DatasetInputs, known: Sequence[str]) -> list[str]:
     return list(map(namer(known), labels))
 
 
-def labels_after(rows: DatasetInputs, known: Sequence[str], learned: bool, present: set[str]) -> list[str]:
+def has_ids(rows: DatasetInputs) -> bool:
+    """Whether the labels are numbers, and not names."""
+    values = (value for label in require_labels(rows) for value in (label if isinstance(label, list) else [label]))
+    return not any(isinstance(value, str) for value in values)
+
+
+def labels_after(
+    rows: DatasetInputs, known: Sequence[str], learned: bool, present: set[str], is_named: bool
+) -> list[str]:
     """The outputs that a model needs for these rows, whose labels are `present`. Its own keep their places, unless
-    none of them has either a meaning (`learned`) or a name."""
+    none of them has either a meaning (`learned`) or a name. `is_named` says that the user has given the ids names."""
     given = require_labels(rows)
-    values = (value for label in given for value in (label if isinstance(label, list) else [label]))
-    if not any(isinstance(value, str) for value in values):
+    if has_ids(rows):
         name, ids = namer(known), given[0] if isinstance(given[0], list) else given[:1]
         example = max((id for id in ids if isinstance(id, int)), default=-1)
-        if learned and example >= 0 and not _is_id(name(example)):
+        if learned and example >= 0 and not (is_named or _is_id(name(example))):
             logger.warning(
                 f"Integer labels are the model's own ids, so {example} is {name(example)!r}. If the rows are numbered "
                 "otherwise, give their labels by name."
@@ -107,7 +115,7 @@ def labels_after(rows: DatasetInputs, known: Sequence[str], learned: bool, prese
         return list(dict.fromkeys([*known, *map(name, range(len(known), max(ids, default=0) + 1)), *sorted(present)]))
     if not learned and all(map(is_placeholder, known)) and not present & set(known):
         # Keep a ClassLabel's numbering, as `Trainer` would.
-        labels = rows.label_names or in_order(present)
+        labels = list(rows.label_names) or in_order(present)
     else:
         new = present.difference(known)
         labels = [*known, *(name for name in rows.label_names or in_order(new) if name in new)]

@@ -13,6 +13,7 @@ from hf_incremental.data.inputs import Record
 from hf_incremental.data.padding import Batch, split
 from hf_incremental.errors import DataError
 from hf_incremental.files import open_image
+from hf_incremental.types import DatasetLike, Model, Processor
 
 KINDS = {"image": datasets.Image, "audio": datasets.Audio}
 
@@ -20,7 +21,7 @@ KINDS = {"image": datasets.Image, "audio": datasets.Audio}
 class Media:
     """`column` is where a data set has its images or audio, raw or under a transform, or None."""
 
-    def __init__(self, dataset: Any, collation: Collation, model: Any, processor: Any) -> None:
+    def __init__(self, dataset: DatasetLike, collation: Collation, model: Model, processor: Processor) -> None:
         self._dataset, self._collation, self._model, self._processor = dataset, collation, model, processor
         self._transformed = isinstance(dataset, datasets.Dataset) and dataset.format["type"] == "custom"
         features = dataset.features if self._transformed else {}

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from hf_incremental.errors import DataError
+from hf_incremental.types import Model, Processor
 
 Batch = dict[str, Tensor]
 MASK = "attention_mask"
@@ -54,6 +55,12 @@ def spread(values: Sequence[Tensor], batch: Batch, fill: float) -> Tensor:
     return padded.masked_scatter_(mask.view(*mask.shape, *[1] * (joined.ndim - 1)), joined)
 
 
+def unpadded(values: Tensor, batch: Batch) -> tuple[Tensor, ...]:
+    """Each row's values for its own tokens, on the CPU."""
+    mask = batch.get(MASK, torch.ones_like(batch["input_ids"])).bool()
+    return values[mask].cpu().split(mask.sum(1).tolist())
+
+
 def identity(row: Batch) -> bytes:
     """Equal for two rows exactly when the model sees the same example in them."""
     if "input_ids" in row:
@@ -73,7 +80,7 @@ class Padding:
     side: str = "right"
 
     @classmethod
-    def of(cls, model: Any, processor: Any) -> "Padding":
+    def of(cls, model: Model, processor: Processor) -> "Padding":
         token = getattr(processor, "pad_token_id", None)
         if token is None:
             token = getattr(getattr(model, "config", None), "pad_token_id", None)

@@ -1,4 +1,4 @@
-"""Make passes over rows, and samples of them, repeatable."""
+"""Repeatable passes and samples."""
 
 import random
 from collections import defaultdict

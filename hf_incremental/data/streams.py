@@ -21,11 +21,12 @@ from torch import Tensor
 from hf_incremental.data.collation import LABEL_KEYS, plain
 from hf_incremental.data.dataset import class_name
 from hf_incremental.files.scratch import scratch_folder
+from hf_incremental.types import DatasetLike
 
 IN_MEMORY_BYTES = 2**27
 
 
-def is_stream(dataset: Any) -> bool:
+def is_stream(dataset: DatasetLike) -> bool:
     return isinstance(dataset, torch.utils.data.IterableDataset | datasets.IterableDataset)
 
 
@@ -40,7 +41,7 @@ def row_values(*shape: int) -> Tensor:
 class Spool(torch.utils.data.Dataset[Any]):
     """At most `limit` items of a stream, kept in a temporary file, since a task reads its rows several times."""
 
-    def __init__(self, stream: Any, limit: int | None) -> None:
+    def __init__(self, stream: DatasetLike, limit: int | None) -> None:
         features = getattr(stream, "features", None) or {}
         kinds = {key: getattr(features[key], "feature", features[key]) for key in LABEL_KEYS if key in features}
         classes = {key: kind.names for key, kind in kinds.items() if isinstance(kind, datasets.ClassLabel)}
@@ -86,7 +87,7 @@ def _is_not_among(contents: set[bytes], item: Any) -> bool:
 
 
 class _Filtered(torch.utils.data.IterableDataset[Any]):
-    def __init__(self, stream: Any, keeps: Callable[[Any], bool]) -> None:
+    def __init__(self, stream: DatasetLike, keeps: Callable[[Any], bool]) -> None:
         self._stream, self._keeps = stream, keeps
 
     def __iter__(self) -> Iterator[Any]:
@@ -97,7 +98,7 @@ class _Filtered(torch.utils.data.IterableDataset[Any]):
             self._stream.set_epoch(epoch)
 
 
-def without(dataset: Any, items: Mapping[int, Any]) -> Any:
+def without(dataset: DatasetLike, items: Mapping[int, Any]) -> Any:
     """The data set, less these items, given by their positions. A stream may shuffle, so its items go by content."""
     if not items:
         return dataset
@@ -108,3 +109,11 @@ def without(dataset: Any, items: Mapping[int, Any]) -> Any:
     if isinstance(dataset, datasets.Dataset):
         return dataset.select(kept, keep_in_memory=True)
     return torch.utils.data.Subset(dataset, kept.tolist())
+
+
+def sample_of(dataset: DatasetLike, size: int, seed: int) -> dict[int, Any]:
+    """Items by their positions, in random order. A stream gives its first."""
+    if is_stream(dataset):
+        return dict(enumerate(islice(dataset, size)))
+    positions = np.random.default_rng(seed).choice(len(dataset), min(size, len(dataset)), replace=False).tolist()
+    return {position: dataset[position] for position in positions}

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Sequence
 from typing import Any
 
-from hf_incremental.evaluation.transfer import SET_ASIDE, transfer_metrics
+from hf_incremental.evaluation.transfer import HELD_OUT, transfer_metrics
 
 logger = logging.getLogger(__name__)
 UNMEASURED = (
@@ -24,7 +24,7 @@ def verdict(history: Sequence[dict[str, Any]]) -> str | None:
     retention = record["retention"]
     sizes = [score["rows"] for score in retention["scores"] if score["task"] < task]
     # F1 scores every task on all the evaluation rows.
-    rows = max(sizes) if retention["measure"] == "f1" and retention["source"] != SET_ASIDE else sum(sizes)
+    rows = max(sizes) if retention["measure"] == "f1" and retention["source"] != HELD_OUT else sum(sizes)
     if retention["measure"] == "loss":
         unit, text = "%", f"the old rows' loss {'rose' if measured > 0 else 'fell'} by"
     else:

@@ -11,7 +11,7 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 History = Sequence[Mapping[str, Any]]
-SET_ASIDE = "rows set aside"
+HELD_OUT = "rows set aside"
 MEASURES = {"f1": "F1", "accuracy": "accuracy", "loss": "loss"}
 """Their names in a text. Of several, the first counts: most of a tagger's accuracy is on words that are no entity."""
 
@@ -26,7 +26,7 @@ class Score(NamedTuple):
 
 
 def main_measure(metrics: Mapping[str, Any]) -> str | None:
-    """Which of an evaluation's figures its task type is judged by."""
+    """Which of an evaluation's metrics its task type is judged by."""
     return next((measure for measure in MEASURES if measure in metrics), None)
 
 
@@ -71,7 +71,7 @@ def gains(history: History) -> dict[int, list[float]]:
 
 
 def transfer_metrics(history: History) -> dict[str, float]:
-    """The figures of the model as its last task left it, without those that its history cannot give.
+    """The metrics of the model as its last task left it, without those that its history cannot give.
 
     Positive transfer is good and positive forgetting is bad, also when the measure is a loss.
     """
@@ -103,7 +103,7 @@ def _steps(task: int, column: Mapping[int, Score], prepared: set[int]) -> list[f
             steps.append(0.0)
         elif adjacent and score.before is not None:
             steps.append(score.after - score.before)
-        elif last and last.source == score.source == SET_ASIDE and last.rows == score.rows:
+        elif last and last.source == score.source == HELD_OUT and last.rows == score.rows:
             # Only rows that the checkpoint stores are known to be the same across a gap.
             steps.append(score.after - last.after)
         else:

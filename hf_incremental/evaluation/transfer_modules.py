@@ -1,4 +1,4 @@
-"""The transfer figures as `evaluate` metrics that need no network."""
+"""The transfer metrics as `evaluate` metrics that need no network."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -11,7 +11,7 @@ from hf_incremental.evaluation.transfer import History, transfer_metrics
 
 
 class _HistoryMetric(evaluate.Metric):
-    """Its examples are tasks: `compute(history=trainer.history)`. A figure that was not measured has no key."""
+    """Its examples are tasks: `compute(history=trainer.history)`. A metric that was not measured has no key."""
 
     prefix: str
 
@@ -38,24 +38,40 @@ class _HistoryMetric(evaluate.Metric):
 
 
 class AverageAccuracy(_HistoryMetric):
-    """The mean over tasks of their present score: `average_accuracy`, `average_f1` or `average_loss`."""
+    """The mean over tasks of their present score: `average_accuracy`, `average_f1` or `average_loss`.
+
+    Example:
+        >>> AverageAccuracy().compute(history=trainer.history)
+    """
 
     prefix = "average_"
 
 
 class BackwardTransfer(_HistoryMetric):
-    """The mean over earlier tasks of what they have gained since they were learned."""
+    """The mean over earlier tasks of what they have gained since they were learned.
+
+    Example:
+        >>> BackwardTransfer().compute(history=trainer.history)
+    """
 
     prefix = "backward_transfer"
 
 
 class ForwardTransfer(_HistoryMetric):
-    """The mean over later tasks of their score just before they were learned."""
+    """The mean over later tasks of their score just before they were learned.
+
+    Example:
+        >>> ForwardTransfer().compute(history=trainer.history)
+    """
 
     prefix = "forward_transfer"
 
 
 class Forgetting(_HistoryMetric):
-    """The mean over earlier tasks of the fall from their best score."""
+    """The mean over earlier tasks of the fall from their best score.
+
+    Example:
+        >>> Forgetting().compute(history=trainer.history)
+    """
 
     prefix = "forgetting"

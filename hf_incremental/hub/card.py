@@ -24,7 +24,7 @@ _PIPELINES = {
 }
 
 
-def model_card(upload: Upload, name: str, earlier: list[str], metadata: dict[str, Any], tag: str) -> str:
+def model_card(upload: Upload, name: str, earlier: list[str], metadata: dict[str, Any], tag: str | None) -> str:
     """The card of the repository `name`. What people added to the `earlier` cards stays, and the first of them wins."""
     base = upload.base_model if is_hub_id(upload.base_model) and upload.base_model != name else None
     pipeline = _pipeline(upload)
@@ -66,7 +66,7 @@ def _pipeline(upload: Upload) -> str | None:
     return _PIPELINES.get(upload.manifest["task"], f"{kind}-classification")
 
 
-def _generated(upload: Upload, name: str, base: str | None, pipeline: str | None, tag: str) -> str:
+def _generated(upload: Upload, name: str, base: str | None, pipeline: str | None, tag: str | None) -> str:
     manifest = upload.manifest
     history, measure = manifest["tasks"], measure_of(manifest["tasks"])
     matrix = accuracy_matrix(history)

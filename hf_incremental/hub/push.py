@@ -1,4 +1,4 @@
-"""Push a checkpoint's weights, state and card in one commit, and tag it."""
+"""Push a checkpoint's weights, state and card in one commit, and tag it or open a pull request for it."""
 
 import logging
 import warnings
@@ -7,8 +7,7 @@ from typing import Any
 
 from huggingface_hub import CommitInfo, CommitOperationAdd, CommitOperationDelete
 
-from hf_incremental.checkpoint.layout import ADAPTER_CONFIG, CONFIG
-from hf_incremental.checkpoint.state import FOLDER
+from hf_incremental.checkpoint.layout import ADAPTER_CONFIG, CONFIG, FOLDER
 from hf_incremental.errors import CheckpointError
 from hf_incremental.hub.card import model_card
 from hf_incremental.hub.edits import CARD, local_card
@@ -16,6 +15,11 @@ from hf_incremental.hub.repository import Commit, Repository, explained, is_weig
 from hf_incremental.hub.upload import ROWS, Upload
 
 logger = logging.getLogger(__name__)
+
+_CONFLICT = (
+    "This model was not continued from the one that the branch holds. Merging replaces that one, and drops what only "
+    "it has learned."
+)
 
 
 def push(
@@ -32,20 +36,29 @@ def push(
         head = repository.head()
         if upload.is_adapter and upload.base_model == repository.id:
             raise CheckpointError(f"The adapter would replace its own base model, {repository.id}. Name another.")
+        origin, proposed = (upload.manifest["id"], upload.manifest["lineage"]), repository.create_pr
         if not overwrite:
-            repository.check_parent(head, upload.manifest["id"], upload.manifest["lineage"])
+            repository.check_parent(head, *origin)
+        if conflict := proposed and not repository.is_parent(head, *origin):
+            logger.warning(f"{_CONFLICT} The pull request says so.")
         earlier = [(head.read(CARD) or b"").decode(), local_card(upload.folder)]
-        card = model_card(upload, repository.id, earlier, metadata or {}, repository.tag_name(tasks))
+        tag = None if proposed else repository.tag_name(tasks)
+        card = model_card(upload, repository.id, earlier, metadata or {}, tag)
         additions = [CommitOperationAdd(name, file) for name, file in (upload.files | {CARD: card.encode()}).items()]
         # A .gitignore in the repository would otherwise drop files from the commit without a word.
         repository.api.preupload_lfs_files(
-            repository.id, additions, revision=repository.branch, gitignore_content="#", free_memory=False
+            repository.id,
+            additions,
+            revision=repository.branch,
+            create_pr=proposed,
+            gitignore_content="#",
+            free_memory=False,
         )
         # Large uploads take long, and nothing is visible before the commit.
         upload.check_unchanged()
         repository.check_visibility()
-        if head.sha and head.manifest and len(head.manifest["tasks"]) < tasks:
-            # In case the push before this one failed between its commit and its tag.
+        if tag and head.sha and head.manifest and len(head.manifest["tasks"]) < tasks:
+            # In case the push before this one failed between its commit and its tag, or was a pull request.
             repository.tag(len(head.manifest["tasks"]), head.sha, move=False)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "It seems that you are about to commit a data file")
@@ -53,11 +66,14 @@ def push(
                 repository.id,
                 [*additions, *map(CommitOperationDelete, _stale(head, upload))],
                 commit_message=message or f"Task {tasks}",
+                commit_description=_CONFLICT if conflict else None,
                 revision=repository.branch,
+                create_pr=proposed,
                 parent_commit=head.sha,
             )
-    with explained(f"The checkpoint is in {repository.id}, but its tag is not", "Push again to add the tag."):
-        repository.tag(tasks, commit.oid)
+    if tag:
+        with explained(f"The checkpoint is in {repository.id}, but its tag is not", "Push again to add the tag."):
+            repository.tag(tasks, commit.oid)
     if head.manifest and not upload.has_rows and upload.manifest["method"] == "finetune":
         _warn_of_earlier_rows(repository, head)
     return commit

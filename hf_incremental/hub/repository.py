@@ -13,9 +13,8 @@ from huggingface_hub import CommitOperationAdd, HfApi, RepoFile
 from huggingface_hub.errors import HfHubHTTPError
 
 from hf_incremental import __version__
-from hf_incremental.checkpoint.layout import ADAPTER_WEIGHTS, WEIGHTS
+from hf_incremental.checkpoint.layout import ADAPTER_WEIGHTS, FOLDER, MANIFEST, WEIGHTS
 from hf_incremental.checkpoint.manifest import parse_manifest
-from hf_incremental.checkpoint.state import FOLDER, MANIFEST
 from hf_incremental.errors import CheckpointError, IncrementalError
 
 logger = logging.getLogger(__name__)
@@ -91,7 +90,8 @@ def is_weights(name: str) -> bool:
 class Repository:
     """Opening one creates it if need be, private unless `private` is False, and proves the right to write to it.
 
-    `private_rows` says that it is to hold replay rows which the user has not agreed to publish.
+    `private_rows` says that it is to hold replay rows which the user has not agreed to publish. With `create_pr`,
+    a push is proposed to the branch in a pull request, which whoever can read the repository may open.
     """
 
     def __init__(
@@ -101,17 +101,19 @@ class Repository:
         token: str | None = None,
         private: bool | None = None,
         private_rows: bool = False,
+        create_pr: bool = False,
     ) -> None:
         self.api = HfApi(token=token, library_name="hf_incremental", library_version=__version__)
         self.branch, self._wants_private, self._private_rows = branch or MAIN, private, private_rows
+        self.create_pr = create_pr
         if private_rows and private is False:
             raise CheckpointError(f"{name} is to be public, and {_ROWS_ADVICE}")
         with explained(f"Cannot push to {name}"):
             self.id = self.api.create_repo(name, private=private is not False, exist_ok=True).repo_id
             # `create_repo` passes anyone who can read. Announcing a file takes the right to write, and sends nothing.
-            self.api.preupload_lfs_files(self.id, [CommitOperationAdd("README.md", b"")])
+            self.api.preupload_lfs_files(self.id, [CommitOperationAdd("README.md", b"")], create_pr=create_pr)
             self.check_visibility()
-            if self.branch != MAIN:
+            if self.branch != MAIN and not create_pr:
                 self.api.create_branch(self.id, branch=self.branch, exist_ok=True)
 
     def head(self) -> Commit:
@@ -131,12 +133,18 @@ class Repository:
             raise CheckpointError(f"{self.id} is public, and {_ROWS_ADVICE}")
         raise CheckpointError(f"{self.id} already exists and is public. Make it private on the Hub, or name another.")
 
-    def check_parent(self, head: Commit, state_id: str | None, lineage: dict[str, Any]) -> None:
-        """Refuse unless what the branch holds is what this state was continued from."""
-        if not head.weights or (head.manifest and head.manifest["id"] in (state_id, *lineage["ancestors"])):
-            return
+    def is_parent(self, commit: Commit, state_id: str | None, lineage: dict[str, Any]) -> bool:
+        """Whether the commit holds no model, this state, or what this state was continued from."""
+        if not commit.weights:
+            return True
+        if commit.manifest:
+            return commit.manifest["id"] in (state_id, *lineage["ancestors"])
         base = lineage.get("base_commit") if lineage.get("base_model") == self.id else None
-        if base and not head.manifest and Commit(self, base).weights == head.weights:
+        return Commit(self, base).weights == commit.weights
+
+    def check_parent(self, head: Commit, state_id: str | None, lineage: dict[str, Any]) -> None:
+        """Refuse to replace a model that this state was not continued from. A pull request replaces nothing."""
+        if self.create_pr or self.is_parent(head, state_id, lineage):
             return
         raise CheckpointError(
             f"{self.id} holds a model that this one was not continued from: someone else has pushed to it, or it is "

@@ -9,6 +9,10 @@ from hf_incremental.checkpoint.layout import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
     CONFIG,
+    FOLDER,
+    MANIFEST,
+    REPLAY,
+    STATE_FILES,
     STATE_ID,
     WEIGHTS,
     WITHOUT_ROWS,
@@ -22,7 +26,6 @@ from hf_incremental.checkpoint.locate import read_manifest
 from hf_incremental.checkpoint.manifest import file_checksum, sealed
 from hf_incremental.checkpoint.publish import current_version
 from hf_incremental.checkpoint.reporting import reported
-from hf_incremental.checkpoint.state import FOLDER, MANIFEST, REPLAY, STATE_FILES
 from hf_incremental.errors import CheckpointError
 
 ROWS = f"{FOLDER}/{REPLAY}"

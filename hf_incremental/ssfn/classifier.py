@@ -35,6 +35,9 @@ class SSFNClassifier(ClassifierMixin, BaseEstimator):
         classes_: The labels that have had rows, sorted; for a 0/1 matrix, its column numbers.
         num_layers_: The number of random layers in use.
         ridge_: The ridge in use.
+
+    Example:
+        >>> SSFNClassifier().fit(old_features, old_labels).partial_fit(new_features, new_labels).predict(features)
     """
 
     def __init__(

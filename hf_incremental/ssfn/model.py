@@ -5,16 +5,16 @@ import inspect
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import torch
 import transformers
 from torch import Tensor, nn
-from transformers import AutoConfig, AutoModel, PreTrainedConfig, PreTrainedModel
-from transformers.configuration_utils import SubConfigSpec
+from transformers import AutoModel, PreTrainedConfig, PreTrainedModel
 from transformers.modeling_outputs import SequenceClassifierOutput
 
 from hf_incremental.errors import IncrementalError
+from hf_incremental.ssfn.configuration import InstalledCode, SSFNConfig
 from hf_incremental.ssfn.expansion import Expansion
 from hf_incremental.ssfn.heads import ExactHead, Head, LayerwiseHead
 from hf_incremental.ssfn.pooling import POOLINGS, encode, trained_pooling
@@ -31,36 +31,7 @@ _LOADER = "modeling_ssfn"
 _LOADER_SOURCE = "from hf_incremental.ssfn.model import SSFNConfig, SSFNModel  # noqa: F401\n"
 
 
-class _InstalledCode:
-    @classmethod
-    def register_for_auto_class(cls, auto_class: Any = "AutoModel") -> None:
-        """Loading with ``trust_remote_code`` calls this, after which saving would copy this package's source."""
-
-
-class SSFNConfig(_InstalledCode, PreTrainedConfig):
-    """The configuration of :class:`SSFNModel`.
-
-    Attributes:
-        encoder_name: The Hub id that the encoder came from. A local path is not recorded.
-        pooling, depths: See :func:`attach_ssfn_head`.
-        settings: The fields of :class:`SSFNSettings`.
-        head_shapes: The shape of each matrix of the head; ``None`` until it has learned.
-        expansion: The random layers of an exact head, which are drawn again and not stored.
-    """
-
-    model_type = "ssfn"
-    sub_configs_defaults: ClassVar = {"encoder_config": SubConfigSpec(config_class=AutoConfig, model_type="bert")}
-
-    encoder_config: PreTrainedConfig | dict | None = None
-    encoder_name: str = ""
-    pooling: str = "mean"
-    depths: list[float] | None = None
-    settings: dict | None = None
-    head_shapes: dict | None = None
-    expansion: dict | None = None
-
-
-class SSFNModel(_InstalledCode, PreTrainedModel):
+class SSFNModel(InstalledCode, PreTrainedModel):
     """A frozen encoder and a head that is solved in closed form. Make one with :func:`attach_ssfn_head`.
 
     The softmax of its logits is calibrated; for multi-label targets, their sigmoid is.
@@ -186,11 +157,18 @@ def attach_ssfn_head(
     The encoder is shared and not copied. Its weights never change; its own head and pooler, if any, are dropped.
 
     Args:
+        encoder: Any pretrained Transformers model.
         problem_type: As in Transformers. By default the first rows decide.
         pooling: ``"mean"``, ``"cls"``, ``"last"`` or ``"max"``. By default, what the encoder was trained with.
         depths: Further hidden states to read, each averaged over its tokens: 0 is the embeddings, 1 the last layer.
         revision: The Hub revision that the encoder came from, in which to look for its pooling.
         **settings: The fields of :class:`SSFNSettings`.
+
+    Returns:
+        A model for `IncrementalTrainer`.
+
+    Example:
+        >>> model = attach_ssfn_head(AutoModel.from_pretrained("sentence-transformers/all-MiniLM-L6-v2"))
     """
     if not isinstance(encoder, PreTrainedModel) or isinstance(encoder, SSFNModel):
         raise IncrementalError(
@@ -227,6 +205,5 @@ def _build_encoder(config: PreTrainedConfig) -> PreTrainedModel:
     return AutoModel.from_config(config) if attached is None else attached._from_config(config)
 
 
-AutoConfig.register(SSFNConfig.model_type, SSFNConfig, exist_ok=True)
 for _name in _AUTO_CLASSES:
     getattr(transformers, _name).register(SSFNConfig, SSFNModel, exist_ok=True)

@@ -1,1 +1,1 @@
-"""The methods that keep what a model knew, each a `Strategy` in a folder of its own."""
+"""The methods that keep what a model knew. Each folder has its `Strategy` in `strategy.py`, beside its mathematics."""

@@ -1,82 +1,150 @@
-from abc import ABC, abstractmethod
-from collections.abc import Collection, Sequence
-from typing import Any
+"""The shape of every task type."""
 
-from torch import Tensor
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
 
-from hf_incremental.data import Batch
-from hf_incremental.data.labels import model_labels
-from hf_incremental.files.examples import Target
+from transformers import PreTrainedConfig
+
+from hf_incremental.config import IncrementalConfig
+from hf_incremental.data import DatasetInputs, Inference
+from hf_incremental.data.examples import Examples
+from hf_incremental.data.objective import Objective
+from hf_incremental.data.streams import Spool, is_stream
+from hf_incremental.errors import DataError, IncrementalError
+from hf_incremental.files.table import Target
+from hf_incremental.strategies.adaptive.strategy import AdaptiveRegularisation
+from hf_incremental.strategies.base import Strategy
+from hf_incremental.strategies.context import TaskContext
+from hf_incremental.strategies.ewc.strategy import EWC
+from hf_incremental.strategies.fisher.strategy import FisherInformation
+from hf_incremental.strategies.replay.strategy import Replay
+from hf_incremental.strategies.shutoff.strategy import ShutOff
+from hf_incremental.types import Collator, DatasetLike, Model, Processor
+
+Answerer = Callable[[DatasetInputs], list[tuple[Any, Any]]]
+"""Gives each example's prediction and score."""
 
 
-class TaskType(ABC):
-    """In every method, `names` are those of the model's outputs."""
+class TaskType(Objective):
+    """How a family of models is recognised, encoded and scored, and which strategies keep what it knew.
 
-    flag: str
-    """The value of `--task`."""
-    problem_type: str | None = None
-    file_target: Target
-    auto_class = "AutoModelForSequenceClassification"
-    figure: str
-    """The main one of `measure`'s figures: "accuracy", "f1" or "loss"."""
-    is_language = False
-    has_labels = True
-    """Whether targets are made of named labels, which replay rows are then grouped by."""
+    A subclass sets `name` and `metric`, and defines `matches`, `per_example_loss`, `predictions` and `metrics`. The
+    defaults of `encode`, `features` and `strategies` suit tokenized examples whose targets are model inputs.
 
-    def names(self, model: Any) -> list[str]:
-        return model_labels(model)
+    Args:
+        model: One that it `matches`.
+        collator: The trainer's `data_collator`.
+        keep_columns: The opposite of `remove_unused_columns`.
 
+    Example:
+        >>> @register_task_type
+        ... class MultipleChoice(TaskType):
+        ...     name, metric = "multiple-choice", "accuracy"
+        ...
+        ...     @classmethod
+        ...     def matches(cls, model):
+        ...         return type(model).__name__.endswith("ForMultipleChoice")
+    """
+
+    has_head: ClassVar[bool] = False
+    """Whether the model ends in a linear layer with an output for each entry of `id2label`."""
+    problem_type: ClassVar[str | None] = None
+    sorts_batches: ClassVar[bool] = False
+    """Whether training batches may hold examples of one length. A regression or a tagger learns worse from those."""
+    retires_labels: ClassVar[bool] = False
+    target_column: ClassVar[str | None] = None
+    """The one that every stored example must have."""
+    targets_follow_tokens: ClassVar[bool] = False
+
+    # For the command and the model card.
+    auto_classes: ClassVar[tuple[str, ...]] = ()
+    file_target: ClassVar[Target] = "single_label"
+    pipeline: ClassVar[str | None] = None
+    """With "{}" for the modality."""
+    pipeline_options: ClassVar[str] = ""
+    fits_ssfn: ClassVar[bool] = False
+    batch_size: ClassVar[int] = 32
+    inference_batch_size: ClassVar[int] = 256
+
+    def __init__(self, model: Model, collator: Collator | None = None, keep_columns: bool = False) -> None:
+        super().__init__(model)
+        self.collator, self.keep_columns = collator, keep_columns
+
+    @property
+    def peft_task(self) -> str | None:
+        return None
+
+    @classmethod
     @abstractmethod
-    def targets(self, rows: Any, names: Sequence[str]) -> list[Any]:
-        """Each row's target, with labels spelled out."""
+    def matches(cls, model: Model) -> bool: ...
 
-    @abstractmethod
-    def tensor(self, targets: Sequence[Any], names: Sequence[str], batch: Batch) -> Tensor:
-        """The targets of a batch, as the model's `labels` argument."""
+    def encode(self, dataset: DatasetLike, processor: Processor | None) -> Examples:
+        """All examples of a data set."""
+        inputs = self.inputs(dataset, processor)
+        return Examples(self, inputs, [()] * len(inputs), self.names)
 
-    def logits(self, model: Any, batch: Batch) -> Tensor:
-        return model(**{key: value for key, value in batch.items() if key != "labels"})["logits"]
+    def strategies(self, config: IncrementalConfig) -> list[Strategy]:
+        """New ones for each task. Their hooks run in this order."""
+        fisher = FisherInformation()
+        return [Replay(), fisher, *self.regularisers(config, fisher)]
 
-    @abstractmethod
-    def losses(self, logits: Tensor, labels: Tensor) -> Tensor:
-        """Each row's loss, as the model would give it for that row alone."""
+    def regularisers(
+        self, config: IncrementalConfig, fisher: FisherInformation, strength: float = 1.0
+    ) -> list[Strategy]:
+        """What `protect` asks for, starting at this `strength`."""
+        adaptive = AdaptiveRegularisation(strength)
+        methods: dict[str, list[Strategy]] = {"shutoff": [ShutOff(fisher, adaptive)], "ewc": [EWC(fisher, adaptive)]}
+        return [*methods.get(config.protection(self.protects_weights) or "", ()), adaptive]
 
-    @abstractmethod
-    def outcomes(self, logits: Tensor, batch: Batch, names: Sequence[str]) -> list[Any]:
-        """What `measure` needs to know of each row."""
+    def inputs(self, dataset: DatasetLike, processor: Processor | None) -> DatasetInputs:
+        dataset = Spool(dataset, None) if is_stream(dataset) else dataset
+        return DatasetInputs(dataset, self.model, processor, self.collator, self.keep_columns)
 
-    @abstractmethod
-    def measure(
-        self, outcomes: Sequence[Any], targets: Sequence[Any], old: Sequence[str] | None = None
-    ) -> dict[str, Any]:
-        """Figures with "rows" and the `figure`. Given the `old` labels, also for those and the new apart."""
+    def tokenized(
+        self, dataset: DatasetLike, processor: Processor | None, length: int | None = None, continuous: bool = False
+    ) -> tuple[DatasetLike, Collator | None]:
+        """The data set and collator, as `Trainer`'s own loader needs them."""
+        return dataset, self.collator
 
-    def score(self, outcomes: Sequence[Any], targets: Sequence[Any], labels: Collection[str]) -> float:
-        """The `figure` as far as these labels go. Every row has one of them, if the task type has labels."""
-        return self.measure(outcomes, targets)[self.figure]
+    def training_examples(self, dataset: DatasetLike, context: TaskContext) -> Examples:
+        """Of a stream, as many as the steps can take."""
+        is_cut = is_stream(dataset) and context.args.max_steps > 0
+        dataset = Spool(dataset, context.args.max_steps * context.step_rows) if is_cut else dataset
+        return self.encode(dataset, context.processor)
 
-    def labels_of(self, target: Any) -> list[str]:
-        return []
+    def old_examples(self, dataset: DatasetLike | None, context: TaskContext) -> Examples:
+        """What `prepare` works on."""
+        if dataset is None:
+            raise DataError(f"A {self.name} model is prepared on a sample of its old data. Pass it as `train_dataset`.")
+        return self.encode(dataset, context.processor)
 
-    def within(self, target: Any, known: Collection[str]) -> Any:
-        """As much of a target as a model with these labels can be asked for, or None."""
-        return target if all(label in known for label in self.labels_of(target)) else None
+    def evaluation_examples(self, dataset: DatasetLike, context: TaskContext) -> Examples | None:
+        """None where they have no targets."""
+        return self.encode(dataset, context.processor)
 
+    def target_problem(self, targets: Sequence[Any], labels: Sequence[str]) -> str | None:
+        """Why a checkpoint's stored targets cannot be trained on."""
+        return None
 
-class RowTask(TaskType):
-    """A task type with one prediction for each row."""
+    def answerer(self, threshold: float | None, reduced_precision: bool) -> Answerer:
+        """For `predict`."""
+        raise IncrementalError(f"A {self.name} model predicts nothing for a whole row. Use `evaluate` to score it.")
 
-    @abstractmethod
-    def answers(self, logits: Tensor, names: Sequence[str], threshold: float | None = None) -> tuple[list[Any], Any]:
-        """Each row's prediction, in the form of a target, and the scores of the predictions, if they have any."""
+    def fast_predictions(self, examples: Examples, reduced_precision: bool, description: str) -> list[Any]:
+        """For `evaluate`."""
+        return examples.predictions(Inference(self.model, shows_progress=True), description)
 
-    def leads(self, logits: Tensor, threshold: float | None) -> Tensor:
-        """How far each row's logits are from giving another answer. Any change alters a number."""
-        return logits.new_zeros(len(logits))
+    @classmethod
+    def epochs(cls, steps_per_epoch: float) -> int:
+        """The command's default."""
+        return 2
 
-    def outcomes(self, logits: Tensor, batch: Batch, names: Sequence[str]) -> list[Any]:
-        return self.answers(logits.float().cpu(), names)[0]
+    @classmethod
+    def check_config(cls, config: PreTrainedConfig, name: str) -> None:
+        """Refuse the model `name` if it could be given this task's head, but should not."""
 
-
-def as_lists(labels: Sequence[Any]) -> list[list[Any]]:
-    return [label if isinstance(label, list) else [label] for label in labels]
+    @classmethod
+    def suits_file(cls, is_plain_text: bool, has_labels: Callable[[], bool]) -> bool:
+        """Whether a pretrained model that was saved for this task is to go on with it, if no task is named."""
+        return False

@@ -1,76 +1,197 @@
-"""Causal and masked language models, and sequence-to-sequence. Their labels are tokens, and part of each row."""
+"""What language models share. Their labels are tokens, and part of their inputs."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import Any
+from itertools import pairwise
+from numbers import Integral
+from typing import Any, ClassVar
 
-from torch import Tensor
-from torch.nn import functional
+from torch import Tensor, nn
 
-from hf_incremental.data import Batch
-from hf_incremental.data.padding import IGNORED
+from hf_incremental.architecture import input_names
+from hf_incremental.config import IncrementalConfig, check_range
+from hf_incremental.data import Batch, DatasetInputs, Inference, Inputs, ListedInputs
+from hf_incremental.data.collation import LABEL_KEYS
+from hf_incremental.data.encoding import max_tokens
+from hf_incremental.data.examples import Examples, SampledExamples
+from hf_incremental.data.padding import IGNORED, Padding, split
+from hf_incremental.data.sampling import fixed_seed
+from hf_incremental.data.streams import is_stream, sample_of
+from hf_incremental.errors import DataError
 from hf_incremental.files.table import Target
-from hf_incremental.tasks.base import TaskType
+from hf_incremental.strategies.base import Strategy
+from hf_incremental.strategies.batch_norm.strategy import FrozenBatchNorm
+from hf_incremental.strategies.context import TaskContext
+from hf_incremental.strategies.distillation.language import TokenDistillation
+from hf_incremental.strategies.fisher.strategy import FisherInformation
+from hf_incremental.strategies.pseudo_rehearsal import generation
+from hf_incremental.strategies.pseudo_rehearsal.strategy import GENERATED_ROWS, GENERATED_TOKENS, GenerativeReplay
+from hf_incremental.strategies.replay.strategy import SampleReplay, budget_of
+from hf_incremental.tasks import texts
+from hf_incremental.tasks.base import Answerer, TaskType
 from hf_incremental.tasks.tokens import token_losses
+from hf_incremental.types import Collator, DatasetLike, Outputs, Processor
+
+SAMPLE_ROWS = 256
+FISHER_TOKENS = 8192
+# Beside replay, a stronger start costs much of the new task and saves little.
+FIRST_STRENGTH = 0.1
+NEW_TOKENS = 128
 
 
 class LanguageTask(TaskType):
-    file_target: Target = "text"
-    figure = "loss"
-    is_language = True
-    has_labels = False
+    protects_weights = targets_follow_tokens = True
+    target_column = "labels"
+    file_target: ClassVar[Target] = "text"
+    # Their examples are long, and their logits as wide as the vocabulary.
+    batch_size, inference_batch_size = 8, 64
+    _collations = 1
+    """How often an item is collated, at most, until it has a token to predict."""
+    _sample: ClassVar[generation.Sampler]
 
-    def names(self, model: Any) -> list[str]:
-        return []
-
-    def targets(self, rows: Any, names: Sequence[str]) -> list[Any]:
-        return [()] * len(rows)
-
-    def tensor(self, targets: Sequence[Any], names: Sequence[str], batch: Batch) -> Tensor:
-        return batch["labels"]
+    def strategies(self, config: IncrementalConfig) -> list[Strategy]:
+        fisher = FisherInformation(max_tokens=FISHER_TOKENS)
+        regularisers = self.regularisers(config, fisher, FIRST_STRENGTH)
+        distillation = TokenDistillation(self.predicted)
+        # Shut-off must be in place for the distillation's passes.
+        return [
+            GenerativeReplay(self._generated),
+            SampleReplay(),
+            fisher,
+            FrozenBatchNorm(),
+            *regularisers,
+            distillation,
+        ]
 
     def predicted(self, labels: Tensor) -> Tensor:
         """The token that the logits at each position are to predict."""
         return labels
 
-    def losses(self, logits: Tensor, labels: Tensor) -> Tensor:
-        return token_losses(logits, self.predicted(labels))
+    def counted(self, batch: Batch) -> Tensor:
+        return self.predicted(batch["labels"]) != IGNORED
 
-    def outcomes(self, logits: Tensor, batch: Batch, names: Sequence[str]) -> list[Any]:
-        tokens = (self.predicted(batch["labels"]) != IGNORED).sum(1)
-        return list(zip(self.losses(logits, batch["labels"]).tolist(), tokens.tolist(), strict=True))
+    def amount(self, batch: Batch) -> Tensor | int:
+        return self.counted(batch).sum() if "labels" in batch else 1
 
-    def measure(
-        self, outcomes: Sequence[Any], targets: Sequence[Any], old: Sequence[str] | None = None
-    ) -> dict[str, Any]:
+    def output_layer(self) -> nn.Linear:
+        return self.model.get_output_embeddings()
+
+    def per_example_loss(self, outputs: Outputs, batch: Batch) -> Tensor:
+        return token_losses(outputs["logits"], self.predicted(batch["labels"]))
+
+    def predictions(self, outputs: Outputs, batch: Batch) -> list[Any]:
+        losses, tokens = self.per_example_loss(outputs, batch), self.counted(batch).sum(1)
+        return list(zip(losses.tolist(), tokens.tolist(), strict=True))
+
+    def metrics(self, predictions: Sequence[Any], targets: Sequence[Any]) -> dict[str, float]:
         """The loss is in nats for each predicted token."""
-        tokens = sum(count for _, count in outcomes)
-        loss = math.fsum(mean * count for mean, count in outcomes) / max(1, tokens)
-        return {"loss": loss, "rows": len(outcomes), "tokens": tokens}
+        tokens = sum(count for _, count in predictions)
+        return {"loss": math.fsum(mean * count for mean, count in predictions) / max(1, tokens), "tokens": tokens}
 
+    def contents(self, inputs: Inputs, targets: Sequence[Any]) -> Sequence[Any]:
+        return [row["labels"].tolist() for row in inputs.unpadded(range(len(inputs)))]
 
-class CausalLM(LanguageTask):
-    flag = "causal-lm"
-    auto_class = "AutoModelForCausalLM"
+    def tokenized(
+        self, dataset: DatasetLike, processor: Processor | None, length: int | None = None, continuous: bool = False
+    ) -> tuple[DatasetLike, Collator]:
+        """Raw texts are tokenized, and anything else stays as it is. A text beyond `length` becomes several examples,
+        and the rows of a `continuous` text run into one another."""
+        if length is not None:
+            check_range("--max-length", length, Integral, 4)
+        if not (columns := texts.raw_text_columns(dataset, self.model, processor, self.collator)):
+            return dataset, self.collator or self._collator(processor)
+        limit = max_tokens(self.model, processor) or length or texts.MAX_TOKENS
+        length = min(limit, length or (texts.BLOCK_TOKENS if continuous else texts.MAX_TOKENS))
+        return texts.mapped(dataset, self._tokenizing(processor, *columns, length, continuous)), self._collator(
+            processor
+        )
 
-    def logits(self, model: Any, batch: Batch) -> Tensor:
-        return super().logits(partial(model, use_cache=False), batch)
+    def _tokenizing(
+        self, tokenizer: Processor, column: str, target: str | None, length: int, continuous: bool
+    ) -> texts.Tokenizing:
+        return partial(texts.pieces, tokenizer, column, False, length, continuous)
 
-    def predicted(self, labels: Tensor) -> Tensor:
-        return functional.pad(labels[..., 1:], (0, 1), value=IGNORED)
+    def _collator(self, tokenizer: Processor | None) -> Collator:
+        return texts.Padded(texts.padding_of(self.model, tokenizer))
 
+    def encode(self, dataset: DatasetLike, processor: Processor | None) -> Examples:
+        dataset, collator = self.tokenized(dataset, processor)
+        return self._listed([row for rows in self._collated(dataset, collator) for row in rows], processor)
 
-class MaskedLM(LanguageTask):
-    flag = "masked-lm"
-    auto_class = "AutoModelForMaskedLM"
+    def training_examples(self, dataset: DatasetLike, context: TaskContext) -> Examples:
+        wanted, args = max(SAMPLE_ROWS, budget_of(context, "replay_rows")), context.args
+        sample = self._sampled(dataset, context, wanted, args.seed)
+        if not len(sample):
+            raise DataError("No row has a token to predict. Check the rows' `labels` and their length.")
+        if len(sample.items) == wanted:
+            endless = max(wanted, context.step_rows * args.max_steps)
+            sample.dataset_size = endless if is_stream(dataset) else len(sample.dataset)
+        return sample
 
+    def old_examples(self, dataset: DatasetLike | None, context: TaskContext) -> Examples:
+        if dataset is not None:
+            return self.training_examples(dataset, context)
+        if not len(examples := self._generated(context, GENERATED_ROWS[1], GENERATED_TOKENS[1])):
+            raise DataError("This model cannot sample rows from itself. Prepare it on a sample of its old data.")
+        return examples
 
-class Seq2Seq(LanguageTask):
-    flag = "seq2seq"
-    file_target = "text_to_text"
-    auto_class = "AutoModelForSeq2SeqLM"
+    def evaluation_examples(self, dataset: DatasetLike, context: TaskContext) -> Examples:
+        return self._sampled(dataset, context, SAMPLE_ROWS, 0)
 
-    def logits(self, model: Any, batch: Batch) -> Tensor:
-        # The decoder's inputs are made from the labels.
-        return model(**batch, use_cache=False)["logits"]
+    def answerer(self, threshold: float | None, reduced_precision: bool) -> Answerer:
+        return lambda inputs: Inference(self.model).map(inputs, partial(self._continued, inputs))
+
+    def _continued(self, inputs: DatasetInputs, batch: Batch) -> list[tuple[str, None]]:
+        start, room, config = 0, NEW_TOKENS, self.model.config
+        if not config.is_encoder_decoder:
+            # A decoder continues from its last position, so the padding goes before the text.
+            batch = Padding(inputs.padding.token, "left").join(split(batch))
+            start = batch["input_ids"].shape[1]
+        if limit := getattr(config, "max_position_embeddings", None):
+            room = min(room, limit - max(start, 1))
+        if room < 1:
+            raise DataError(
+                f"A text fills all {limit:,} positions of the model, and leaves no room to go on. Shorten it."
+            )
+        tokens = self.model.generate(**batch, max_new_tokens=room, do_sample=False, pad_token_id=inputs.padding.token)
+        return [
+            (text, None)
+            for text in texts.required(inputs.processor).batch_decode(tokens[:, start:], skip_special_tokens=True)
+        ]
+
+    def _sampled(self, dataset: DatasetLike, context: TaskContext, size: int, seed: int) -> SampledExamples:
+        dataset, collator = self.tokenized(dataset, context.processor)
+        items = sample_of(dataset, size, seed)
+        found = self._collated(list(items.values()), collator)
+        origins = [origin for origin, rows in zip(items, found, strict=True) for _ in rows]
+        listed = self._listed([row for rows in found for row in rows], context.processor)
+        return SampledExamples(self, listed.inputs, listed.targets, [], dataset, collator, items, origins, len(items))
+
+    def _generated(self, context: TaskContext, count: int, length: int) -> Examples:
+        count = count if context.config.generated_rows is None else context.config.generated_rows
+        length, rows = min(length, max_tokens(self.model, context.processor) or length), []
+        if count and self.model.main_input_name == "input_ids":
+            sample, seed = type(self)._sample, context.args.seed
+            rows = generation.generated(context.inference, sample, context.processor, count, length, seed)
+        return self._listed(rows, context.processor)
+
+    def _listed(self, rows: list[Batch], tokenizer: Processor | None) -> Examples:
+        return Examples(self, ListedInputs(rows, texts.padding_of(self.model, tokenizer)), [()] * len(rows), [])
+
+    @fixed_seed()
+    def _collated(self, items: DatasetLike, collator: Collator) -> list[list[Batch]]:
+        """What the collator makes of each item alone. Its random masks are the same in every run."""
+        kept, found = input_names(self.model) | {*LABEL_KEYS, "seq_lengths"}, []
+        for item in items:
+            item = item if self.keep_columns else texts.only_columns(item, kept)
+            tries = (self._unpacked(texts.only_row(collator([item]))) for _ in range(self._collations))
+            usable = ([row for row in rows if self.counted(row).any()] for rows in tries)
+            found.append(next(filter(None, usable), []))
+        return found
+
+    def _unpacked(self, row: Batch) -> Iterator[Batch]:
+        """Packing joins several texts in a row, each of which counts its positions from zero."""
+        starts = (row.pop("position_ids") == 0).nonzero()[:, 0].tolist() if "position_ids" in row else []
+        for start, end in pairwise([*sorted({0, *starts}), None]):
+            yield texts.without_padding({key: value[start:end] for key, value in row.items()})

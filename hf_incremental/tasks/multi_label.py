@@ -1,4 +1,4 @@
-"""Any number of labels a row."""
+"""Any number of labels an example."""
 
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -10,8 +10,14 @@ from torch.nn import functional
 from hf_incremental.data import Batch, DatasetInputs
 from hf_incremental.data.labels import namer, require_labels
 from hf_incremental.errors import DataError
-from hf_incremental.tasks.base import RowTask, as_lists
-from hf_incremental.tasks.f1 import Findings, f1, old_and_new_f1
+from hf_incremental.strategies.alignment.multi_output import MultiLabelAlignment
+from hf_incremental.strategies.alignment.strategy import Alignment
+from hf_incremental.strategies.base import Strategy
+from hf_incremental.strategies.distillation.losses import Divergence, sigmoid_divergence
+from hf_incremental.strategies.pseudo_rehearsal.strategy import RandomReplay
+from hf_incremental.tasks.f1 import F1Task, Findings, f1
+from hf_incremental.tasks.sequence import SequenceTask, as_lists
+from hf_incremental.types import Outputs
 
 
 def is_indicator(rows: Sequence[Any]) -> bool:
@@ -21,14 +27,17 @@ def is_indicator(rows: Sequence[Any]) -> bool:
     return alike and (any(isinstance(value, float) for value in values) or any(len(set(r)) < len(r) for r in rows))
 
 
-class MultiLabel(RowTask):
-    flag = "multi-label"
+class MultiLabel(F1Task, SequenceTask):
+    name = "multi-label"
     problem_type = "multi_label_classification"
     file_target = "multi_label"
-    figure = "f1"
+    pipeline_options = ", top_k=None"
 
-    def targets(self, rows: DatasetInputs, names: Sequence[str]) -> list[Any]:
-        lists = as_lists(require_labels(rows))
+    def _methods(self) -> tuple[Strategy, Alignment, Divergence]:
+        return RandomReplay(), MultiLabelAlignment(), sigmoid_divergence
+
+    def targets(self, inputs: DatasetInputs, names: Sequence[str]) -> list[Any]:
+        lists = as_lists(require_labels(inputs))
         if {tuple(row) for row in lists} == {(0, 1), (1, 0)} and isinstance(lists[0][0], int):
             raise DataError("Labels such as [1, 0] could be ids or a vector. Give names, or the floats [1.0, 0.0].")
         if is_indicator(lists):
@@ -44,14 +53,16 @@ class MultiLabel(RowTask):
                 raise DataError(f"Row {position} has the labels {row}. Expected names, ids, or a vector of 0 and 1.")
         return [sorted({label if isinstance(label, str) else name(label) for label in row}) for row in lists]
 
-    def tensor(self, targets: Sequence[Any], names: Sequence[str], batch: Batch) -> Tensor:
-        return torch.tensor([[float(name in target) for name in names] for target in map(set, targets)])
+    def label_tensors(self, targets: Sequence[Any], names: Sequence[str], batch: Batch) -> Batch:
+        return {"labels": torch.tensor([[float(name in target) for name in names] for target in map(set, targets)])}
 
-    def losses(self, logits: Tensor, labels: Tensor) -> Tensor:
-        return functional.binary_cross_entropy_with_logits(logits.float(), labels, reduction="none").mean(1)
+    def per_example_loss(self, outputs: Outputs, batch: Batch) -> Tensor:
+        logits = outputs["logits"].float()
+        return functional.binary_cross_entropy_with_logits(logits, batch["labels"], reduction="none").mean(1)
 
-    def answers(self, logits: Tensor, names: Sequence[str], threshold: float | None = None) -> tuple[list[Any], Any]:
+    def answers(self, logits: Tensor, threshold: float | None = None) -> tuple[list[Any], list[Any]]:
         """The labels whose probability reaches `threshold`, or one half, the likeliest first."""
+        names = self.names
         scores, ids = logits.sigmoid().sort(1, descending=True)
         counts = (scores >= (0.5 if threshold is None else threshold)).sum(1).tolist()
         return (
@@ -62,23 +73,17 @@ class MultiLabel(RowTask):
     def leads(self, logits: Tensor, threshold: float | None) -> Tensor:
         return (logits - torch.tensor(0.5 if threshold is None else threshold).logit()).abs().amin(1)
 
-    def measure(
-        self, outcomes: Sequence[Any], targets: Sequence[Any], old: Sequence[str] | None = None
-    ) -> dict[str, Any]:
-        """Accuracy counts rows whose labels are all right. F1 is over all pairs of a row and a label."""
-        found, true = _findings(outcomes), _findings(targets)
+    def metrics(self, predictions: Sequence[Any], targets: Sequence[Any]) -> dict[str, float]:
+        """Accuracy counts examples whose labels are all right. F1 is over all pairs of an example and a label."""
+        found, true = self._findings(predictions, targets)
         exact = sum(ours == theirs for ours, theirs in zip(found, true, strict=True))
-        return {"accuracy": exact / len(true)} | old_and_new_f1(found, true, old)
+        return {"accuracy": exact / len(true), "f1": f1(found, true)}
 
-    def score(self, outcomes: Sequence[Any], targets: Sequence[Any], labels: Collection[str]) -> float:
-        return f1(_findings(outcomes), _findings(targets), labels)
+    def _findings(self, predictions: Sequence[Any], targets: Sequence[Any]) -> tuple[list[Findings], list[Findings]]:
+        return [{(label,) for label in row} for row in predictions], [{(label,) for label in row} for row in targets]
 
     def labels_of(self, target: Any) -> list[str]:
         return list(target)
 
     def within(self, target: Any, known: Collection[str]) -> Any:
         return [label for label in target if label in known]
-
-
-def _findings(rows: Sequence[Any]) -> list[Findings]:
-    return [{(label,) for label in row} for row in rows]

@@ -1,14 +1,15 @@
 """Classify in bfloat16, and look again in float32 at the rows whose answer the rounding could have changed."""
 
+from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from typing import Any
 
 import torch
 
 from hf_incremental.backend.products import bfloat16_is_native
-from hf_incremental.data import Batch, Inputs, SubsetInputs, for_each_row
+from hf_incremental.data import Batch, Inference, Inputs, SubsetInputs
 from hf_incremental.data.sampling import sampled
-from hf_incremental.tasks import RowTask
+from hf_incremental.types import Model
 
 # The rounding error is measured on so many rows. A lead of so many times the largest is taken to be safe.
 SAMPLE_ROWS, SAFETY = 16, 3.0
@@ -17,11 +18,13 @@ LEAST_WORK, IMAGE_TOKENS = 2e11, 200
 
 
 class Answers:
-    """Made once for a model, and called with any number of its data sets."""
+    """Made once for a model, and called with any number of its data sets. `judged` runs the model on a batch, and
+    gives each example's prediction, its score, and its lead over any other answer."""
 
-    def __init__(self, model: Any, kind: RowTask, threshold: float | None, allowed: bool) -> None:
-        self._model, self._kind, self._threshold, self._names = model, kind, threshold, kind.names(model)
-        self._allowed = allowed and kind.has_labels and bfloat16_is_native()
+    def __init__(
+        self, model: Model, judged: Callable[[Batch], Iterable[tuple[Any, Any, float]]], allowed: bool
+    ) -> None:
+        self._model, self._judged, self._allowed = model, judged, allowed and bfloat16_is_native()
         self._doubt: float | None = None
 
     def __call__(self, rows: Inputs, progress: str | None = None) -> list[tuple[Any, Any]]:
@@ -49,11 +52,4 @@ class Answers:
 
     def _run(self, rows: Inputs, reduced_precision: bool, progress: str | None = None) -> list[Any]:
         with torch.autocast(self._model.device.type, torch.bfloat16) if reduced_precision else nullcontext():
-            return for_each_row(self._model, rows, self._answers, progress)
-
-    def _answers(self, batch: Batch) -> Any:
-        """Each row's prediction, score and lead."""
-        logits = self._kind.logits(self._model, batch).float().cpu()
-        answers, scores = self._kind.answers(logits, self._names, self._threshold)
-        leads = self._kind.leads(logits, self._threshold).tolist()
-        return zip(answers, scores or [None] * len(answers), leads, strict=True)
+            return Inference(self._model, shows_progress=True).map(rows, self._judged, progress)

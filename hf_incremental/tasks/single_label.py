@@ -1,6 +1,6 @@
-"""One label a row."""
+"""One label an example."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,28 +10,41 @@ from torch.nn import functional
 from hf_incremental.data import Batch, DatasetInputs
 from hf_incremental.data.labels import single_labels
 from hf_incremental.data.padding import IGNORED
-from hf_incremental.tasks.base import RowTask
+from hf_incremental.strategies.alignment.strategy import Alignment
+from hf_incremental.strategies.base import Strategy
+from hf_incremental.strategies.distillation.losses import Divergence, softmax_divergence
+from hf_incremental.strategies.veto.strategy import AlignmentWithVeto
+from hf_incremental.tasks.sequence import SequenceTask
+from hf_incremental.types import Outputs
 
 
-class SingleLabel(RowTask):
-    flag = "classification"
+class SingleLabel(SequenceTask):
+    name = "classification"
     problem_type = "single_label_classification"
-    file_target = "single_label"
-    figure = "accuracy"
+    metric = "accuracy"
+    sorts_batches = retires_labels = True
 
-    def targets(self, rows: DatasetInputs, names: Sequence[str]) -> list[Any]:
-        return single_labels(rows, names)
+    def _methods(self) -> tuple[Strategy, Alignment, Divergence]:
+        alignment = AlignmentWithVeto()
+        return alignment.inversion, alignment, softmax_divergence
 
-    def tensor(self, targets: Sequence[Any], names: Sequence[str], batch: Batch) -> Tensor:
+    def targets(self, inputs: DatasetInputs, names: Sequence[str]) -> list[Any]:
+        return single_labels(inputs, names)
+
+    def label_tensors(self, targets: Sequence[Any], names: Sequence[str], batch: Batch) -> Batch:
         ids = {name: index for index, name in enumerate(names)}
-        return torch.tensor([ids.get(target, IGNORED) for target in targets])
+        return {"labels": torch.tensor([ids.get(target, IGNORED) for target in targets], dtype=torch.long)}
 
-    def losses(self, logits: Tensor, labels: Tensor) -> Tensor:
-        return functional.cross_entropy(logits.float(), labels, reduction="none")
+    def per_example_loss(self, outputs: Outputs, batch: Batch) -> Tensor:
+        return functional.cross_entropy(outputs["logits"].float(), batch["labels"], reduction="none")
 
-    def answers(self, logits: Tensor, names: Sequence[str], threshold: float | None = None) -> tuple[list[Any], Any]:
+    def errors(self, losses: Tensor) -> Tensor:
+        """One minus the label's probability."""
+        return -(-losses).expm1()
+
+    def answers(self, logits: Tensor, threshold: float | None = None) -> tuple[list[Any], list[Any]]:
         """None where the best label's probability is below `threshold`."""
-        scores, ids = (values.tolist() for values in logits.softmax(1).max(1))
+        names, (scores, ids) = self.names, (values.tolist() for values in logits.softmax(1).max(1))
         return [names[id] if score >= (threshold or 0) else None for id, score in zip(ids, scores, strict=True)], scores
 
     def leads(self, logits: Tensor, threshold: float | None) -> Tensor:
@@ -41,16 +54,19 @@ class SingleLabel(RowTask):
         to_threshold = best - others.logsumexp(1) - torch.tensor(threshold or 0.0).logit()
         return (best - others.amax(1)).minimum(to_threshold.abs())
 
-    def measure(
-        self, outcomes: Sequence[Any], targets: Sequence[Any], old: Sequence[str] | None = None
-    ) -> dict[str, Any]:
-        # Importing `evaluate` takes a while, and most runs have no use for it.
-        from hf_incremental.evaluation.accuracy import OldAndNewAccuracy
+    def metrics(self, predictions: Sequence[Any], targets: Sequence[Any]) -> dict[str, float]:
+        return {"accuracy": sum(ours == label for ours, label in zip(predictions, targets, strict=True)) / len(targets)}
 
-        return OldAndNewAccuracy().compute(predictions=outcomes, references=targets, old_labels=old)
-
-    def score(self, outcomes: Sequence[Any], targets: Sequence[Any], labels: Collection[str]) -> float:
-        return sum(ours == label for ours, label in zip(outcomes, targets, strict=True)) / len(targets)
+    def old_and_new(self, predictions: Sequence[Any], targets: Sequence[Any], old: set[str]) -> dict[str, float]:
+        found: dict[str, float] = {}
+        for group, is_old in (("old", True), ("new", False)):
+            pairs = zip(predictions, targets, strict=True)
+            if hits := [ours == label for ours, label in pairs if (label in old) == is_old]:
+                found |= {f"{group}_accuracy": sum(hits) / len(hits), f"{group}_rows": len(hits)}
+        return found
 
     def labels_of(self, target: Any) -> list[str]:
         return [target]
+
+    def target_problem(self, targets: Sequence[Any], labels: Sequence[str]) -> str | None:
+        return None if all(target in labels for target in targets) else "not one of the manifest's"

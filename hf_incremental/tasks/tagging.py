@@ -1,22 +1,35 @@
 """One tag for each word or token."""
 
+import math
 import re
 from collections.abc import Collection, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from hf_incremental.data import Batch, DatasetInputs
+from hf_incremental.architecture import is_tagger
+from hf_incremental.config import IncrementalConfig
+from hf_incremental.data import Batch, DatasetInputs, Inference
 from hf_incremental.data.labels import namer, require_labels
-from hf_incremental.data.padding import IGNORED, spread
+from hf_incremental.data.padding import IGNORED, spread, unpadded
 from hf_incremental.errors import DataError
-from hf_incremental.tasks.base import TaskType
-from hf_incremental.tasks.f1 import Findings, f1, old_and_new_f1
+from hf_incremental.strategies.alignment.growth import HeadGrowth, LabelCounts
+from hf_incremental.strategies.base import Strategy
+from hf_incremental.strategies.batch_norm.strategy import FrozenBatchNorm
+from hf_incremental.strategies.distillation.tagging import TagDistillation
+from hf_incremental.strategies.fisher.strategy import FisherInformation
+from hf_incremental.strategies.replay.strategy import Replay
+from hf_incremental.tasks.base import Answerer
+from hf_incremental.tasks.f1 import F1Task, Findings, f1
 from hf_incremental.tasks.tokens import token_losses
+from hf_incremental.types import Model, Outputs
 
 OUTSIDE = ("O", "LABEL_0")
 """The tag of words that are no entity, and what a model without names calls it."""
+# New outputs are not fitted beforehand, and few words are entities, so it takes so many steps to start.
+STEPS, EPOCHS = 300, (3, 10)
 _PREFIX = re.compile(r"([BIESLU])-(.+)", re.DOTALL)
 
 
@@ -29,27 +42,41 @@ def entities(tags: Sequence[str]) -> Findings:
     found: list[tuple[str, int, int]] = []
     is_open = False
     for place, tag in enumerate(tags):
-        prefix, kind = match.groups() if (match := _PREFIX.fullmatch(tag)) else ("S", tag)
-        if is_open and prefix in "IEL" and found[-1][0] == kind:
-            found[-1] = (kind, found[-1][1], place)
+        prefix, name = match.groups() if (match := _PREFIX.fullmatch(tag)) else ("S", tag)
+        if is_open and prefix in "IEL" and found[-1][0] == name:
+            found[-1] = (name, found[-1][1], place)
         elif tag not in OUTSIDE:
-            found.append((kind, place, place))
+            found.append((name, place, place))
         is_open = prefix in "BI"
     return set(found)
 
 
-class Tagging(TaskType):
-    """A target has a name for each of a row's tokens, or None where the loss leaves one out."""
+class Tagging(F1Task):
+    """A target has a name for each of an example's tokens, or None where the loss leaves one out."""
 
-    flag = "token-classification"
-    file_target = "tags"
-    auto_class = "AutoModelForTokenClassification"
-    figure = "f1"
+    name = pipeline = "token-classification"
+    background = OUTSIDE
+    targets_follow_tokens = True
+    auto_classes = ("AutoModelForTokenClassification",)
+    file_target, peft_task, batch_size = "tags", "TOKEN_CLS", 16
 
-    def targets(self, rows: DatasetInputs, names: Sequence[str]) -> list[Any]:
-        name, starts, found = namer(names), rows.word_ids(), []
-        for position, tags in enumerate(require_labels(rows)):
-            wanted = rows.word_count(position) if starts else int(rows.lengths[position])
+    @classmethod
+    def matches(cls, model: Model) -> bool:
+        return is_tagger(model)
+
+    @classmethod
+    def epochs(cls, steps_per_epoch: float) -> int:
+        return min(max(math.ceil(STEPS / steps_per_epoch), EPOCHS[0]), EPOCHS[1])
+
+    def strategies(self, config: IncrementalConfig) -> list[Strategy]:
+        fisher = FisherInformation(self._substitute)
+        learning = [HeadGrowth(), FrozenBatchNorm(), TagDistillation(entity_type), LabelCounts()]
+        return [Replay(per_label=True), fisher, *learning, *self.regularisers(config, fisher)]
+
+    def targets(self, inputs: DatasetInputs, names: Sequence[str]) -> list[Any]:
+        name, starts, found = namer(names), inputs.word_ids(), []
+        for position, tags in enumerate(require_labels(inputs)):
+            wanted = inputs.word_count(position) if starts else int(inputs.lengths[position])
             if not isinstance(tags, list) or (wanted and len(tags) != wanted):
                 raise DataError(
                     f"Row {position} has the tags {tags!r}. Expected a list of {wanted}, one for each token."
@@ -60,28 +87,54 @@ class Tagging(TaskType):
             found.append([None if word is None else named[word] for word in starts[position]] if starts else named)
         return found
 
-    def tensor(self, targets: Sequence[Any], names: Sequence[str], batch: Batch) -> Tensor:
+    def label_tensors(self, targets: Sequence[Any], names: Sequence[str], batch: Batch) -> Batch:
         ids = {name: index for index, name in enumerate(names)}
-        return spread(
-            [torch.tensor([ids.get(tag, IGNORED) for tag in tags]).long() for tags in targets], batch, IGNORED
-        )
+        rows = [torch.tensor([ids.get(tag, IGNORED) for tag in tags]).long() for tags in targets]
+        return {"labels": spread(rows, batch, IGNORED)}
 
-    def losses(self, logits: Tensor, labels: Tensor) -> Tensor:
-        return token_losses(logits, labels)
+    def counted(self, batch: Batch) -> Tensor:
+        return batch["labels"] != IGNORED
 
-    def outcomes(self, logits: Tensor, batch: Batch, names: Sequence[str]) -> list[Any]:
-        return [[names[id] for id in ids.tolist()] for ids in unpadded(logits.argmax(-1), batch)]
+    def amount(self, batch: Batch) -> Tensor:
+        return self.counted(batch).sum()
 
-    def measure(
-        self, outcomes: Sequence[Any], targets: Sequence[Any], old: Sequence[str] | None = None
-    ) -> dict[str, Any]:
+    def per_example_loss(self, outputs: Outputs, batch: Batch) -> Tensor:
+        return token_losses(outputs["logits"], batch["labels"])
+
+    def predictions(self, outputs: Outputs, batch: Batch) -> list[Any]:
+        names = self.names
+        return [[names[id] for id in ids.tolist()] for ids in unpadded(outputs["logits"].argmax(-1), batch)]
+
+    def metrics(self, predictions: Sequence[Any], targets: Sequence[Any]) -> dict[str, float]:
         """F1 is over whole entities, and accuracy over words."""
-        hits = [ours == tag for row in zip(outcomes, targets, strict=True) for ours, tag in _scored(*row)]
-        types = None if old is None else set(map(entity_type, old))
-        return {"accuracy": sum(hits) / max(1, len(hits))} | old_and_new_f1(*_entities(outcomes, targets), types)
+        hits = [ours == tag for row in zip(predictions, targets, strict=True) for ours, tag in _scored(*row)]
+        return {"accuracy": sum(hits) / max(1, len(hits)), "f1": f1(*self._findings(predictions, targets))}
 
-    def score(self, outcomes: Sequence[Any], targets: Sequence[Any], labels: Collection[str]) -> float:
-        return f1(*_entities(outcomes, targets), set(map(entity_type, labels)))
+    def _findings(self, predictions: Sequence[Any], targets: Sequence[Any]) -> tuple[list[Findings], list[Findings]]:
+        rows = [_scored(*row) for row in zip(predictions, targets, strict=True)]
+        return [entities([ours for ours, _ in row]) for row in rows], [
+            entities([tag for _, tag in row]) for row in rows
+        ]
+
+    def _types(self, labels: Collection[str]) -> set[str]:
+        return set(map(entity_type, labels))
+
+    def answerer(self, threshold: float | None, reduced_precision: bool) -> Answerer:
+        return partial(self._word_tags, threshold or 0)
+
+    def _word_tags(self, threshold: float, inputs: DatasetInputs) -> list[tuple[Any, Any]]:
+        """A tag for each word, up to the model's length limit. A word without tokens is outside any entity."""
+        model, names, found = self.model, self.names, []
+        tokens = Inference(model).map(
+            inputs, lambda batch: unpadded(model(**batch)["logits"].float().softmax(-1), batch)
+        )
+        for starts, probabilities in zip(inputs.word_ids() or (), tokens, strict=True):
+            scores, ids = (values.tolist() for values in probabilities.max(1))
+            places = {word: place for place, word in enumerate(starts) if word is not None}
+            words = [places.get(word) for word in range(max(places, default=-1) + 1)]
+            tags = [names[ids[at]] if at is not None and scores[at] >= threshold else OUTSIDE[0] for at in words]
+            found.append((tags, [1.0 if at is None else scores[at] for at in words]))
+        return found
 
     def labels_of(self, target: Any) -> list[str]:
         return [tag for tag in dict.fromkeys(target) if tag is not None]
@@ -90,16 +143,5 @@ class Tagging(TaskType):
         return [tag if tag is None or tag in known else OUTSIDE[0] for tag in target]
 
 
-def unpadded(values: Tensor, batch: Batch) -> tuple[Tensor, ...]:
-    """Each row's values for its own tokens, on the CPU."""
-    mask = batch.get("attention_mask", torch.ones_like(batch["input_ids"])).bool()
-    return values[mask].cpu().split(mask.sum(1).tolist())
-
-
-def _scored(outcome: Sequence[str], target: Sequence[str | None]) -> list[tuple[str, str]]:
-    return [(ours, tag) for ours, tag in zip(outcome, target, strict=True) if tag is not None]
-
-
-def _entities(outcomes: Sequence[Any], targets: Sequence[Any]) -> tuple[list[Findings], list[Findings]]:
-    rows = [_scored(*row) for row in zip(outcomes, targets, strict=True)]
-    return [entities([ours for ours, _ in row]) for row in rows], [entities([tag for _, tag in row]) for row in rows]
+def _scored(prediction: Sequence[str], target: Sequence[str | None]) -> list[tuple[str, str]]:
+    return [(ours, tag) for ours, tag in zip(prediction, target, strict=True) if tag is not None]

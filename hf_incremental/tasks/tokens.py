@@ -1,4 +1,4 @@
-"""The loss of a row that has a label at many positions."""
+"""The loss of an example that has a label at many positions."""
 
 import torch
 from torch import Tensor
@@ -11,7 +11,7 @@ _CPU_LOGITS = 2**20
 
 
 def token_losses(logits: Tensor, labels: Tensor) -> Tensor:
-    """Each row's mean cross-entropy over its labelled positions, or 0 if it has none."""
+    """Each example's mean cross-entropy over its labelled positions, or 0 if it has none."""
     size = max(1, _CPU_LOGITS // logits.shape[-1] if logits.is_cpu else labels.numel())
     parts = zip(logits.flatten(0, 1).split(size), labels.flatten().split(size), strict=True)
     losses = torch.cat([functional.cross_entropy(scores.float(), ids, reduction="none") for scores, ids in parts])

@@ -1,1 +1,1 @@
-"""`IncrementalTrainer`, which puts the steps of a task in order."""
+"""`IncrementalTrainer`, which runs a task's strategies through `Trainer`. No method of learning lives here."""

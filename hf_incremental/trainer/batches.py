@@ -4,11 +4,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from accelerate import Accelerator
 from accelerate.data_loader import prepare_data_loader
 from torch.utils.data import DataLoader, Sampler
+from transformers import TrainingArguments
 
 from hf_incremental.backend.distributed import distributed_context, on_main, shard
 
+POSITIONS = "incremental_positions"
+"""The entry of a training batch that tells the loop which examples it holds."""
 _KEPT = (
     "collate_fn",
     "num_workers",
@@ -27,7 +31,7 @@ class ShardedBatches(Sampler[list[int]]):
 
     sampler: Any
     batch_size: int
-    args: Any
+    args: TrainingArguments
 
     def __len__(self) -> int:
         full, rest = divmod(len(self.sampler), self._size)
@@ -50,7 +54,7 @@ class ShardedBatches(Sampler[list[int]]):
         return self.batch_size * self.args.world_size
 
 
-def loader_with(batches: ShardedBatches, like: DataLoader[Any], accelerator: Any) -> DataLoader[Any]:
+def loader_with(batches: ShardedBatches, like: DataLoader[Any], accelerator: Accelerator) -> DataLoader[Any]:
     loader = DataLoader(like.dataset, batch_sampler=batches, **{name: getattr(like, name) for name in _KEPT})
     alone = {"num_processes": 1, "process_index": 0, "dispatch_batches": False}
     return prepare_data_loader(

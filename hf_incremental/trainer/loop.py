@@ -1,27 +1,30 @@
-"""What a task adds to `Trainer`'s own training loop."""
+"""Call a task's strategies from `Trainer`'s own training loop."""
 
 import logging
 from collections import deque
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from transformers import DefaultFlowCallback, Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
+from hf_incremental.backend.distributed import distributed_context, gathered
 from hf_incremental.backend.fast_path import FastPath
+from hf_incremental.backend.overrides import replaced
+from hf_incremental.backend.sharding import WholeModel
+from hf_incremental.backend.wrapping import wrapping
+from hf_incremental.data import Batch, evaluating, on_device
+from hf_incremental.data.examples import SampledExamples
 from hf_incremental.data.padding import IGNORED
 from hf_incremental.errors import IncrementalError
-from hf_incremental.trainer.finetune import FinetuneTask
-from hf_incremental.trainer.head_task import HeadTask
-from hf_incremental.trainer.language import LanguageModelTask
-from hf_incremental.trainer.loaders import POSITIONS
-from hf_incremental.trainer.safety import FiniteLoss
-from hf_incremental.trainer.steering import Steering
-from hf_incremental.trainer.tuning import replaced
-from hf_incremental.trainer.wrappers import wrapping
+from hf_incremental.strategies.context import Step
+from hf_incremental.trainer.batches import POSITIONS
+from hf_incremental.trainer.penalty import Penalties
+from hf_incremental.trainer.safety import Snapshot
+from hf_incremental.trainer.task import Task
 
 _LABELS = ("labels", "shift_labels")
 
@@ -30,129 +33,211 @@ _LABELS = ("labels", "shift_labels")
 class _Part:
     """One of a step's batches on this process."""
 
+    batch: Batch
+    positions: list[int]
     is_idle: bool
-    """Whether its row only keeps the process in step with the others."""
     share: Tensor | float = 1.0
-    """Of the step's rows or tokens on all processes, times their number, since they average their gradients."""
+    """Of the step's examples or tokens on all processes, times their number, since they average their gradients."""
 
 
-class Loop:
-    def __init__(self, trainer: Any, task: FinetuneTask, steering: Steering | None) -> None:
-        self._trainer, self._task, self._steering = trainer, task, steering
-        self._finite = FiniteLoss()
+class Loop(TrainerCallback):
+    """`finish` is called once the model is plain again, and before any other callback hears that training has ended."""
+
+    def __init__(self, trainer: Trainer, task: Task, finish: Callable[[], None]) -> None:
+        self._trainer, self._task, self._context, self._finish = trainer, task, task.context, finish
         self._parts: deque[_Part] = deque()
-        self._part: _Part | None = None
+        self._finite, self._undo, self._is_final = torch.tensor(True), ExitStack(), False
+        self.whole: WholeModel | None = None
+        self.penalties = Penalties(task)
         # These wrap the model only once the loop has begun.
         is_wrapped = trainer.args.torch_compile or trainer.accelerator.is_fsdp2
-        self._shortcuts: Any = nullcontext if is_wrapped else FastPath(task.model, training=True)
+        self.fast_path: Callable[[], AbstractContextManager[None]]
+        self.fast_path = nullcontext if is_wrapped else FastPath(task.context.model, training=True)
+
+    @property
+    def is_in_batch(self) -> bool:
+        return bool(self._context.step and self._context.step.batch)
 
     @contextmanager
     def installed(self) -> Iterator[None]:
         """Fit the trainer and the model for the loop, and restore both afterwards."""
-        trainer, task, shutoff = self._trainer, self._task, self._task.protection.shutoff
-        if trainer.lr_scheduler and task.draws and trainer.args.max_steps < 0:
+        trainer, context, callbacks = self._trainer, self._context, self._trainer.callback_handler.callbacks
+        if trainer.lr_scheduler and context.replay_draws and trainer.args.max_steps < 0:
             logging.getLogger(__name__).warning(
-                f"Replay adds {task.draws:,} rows to each epoch. Your own scheduler must allow for them."
+                f"Replay adds {context.replay_draws:,} rows to each epoch. Your own scheduler must allow for them: "
+                "count its steps from `len(trainer.get_train_dataloader())`."
             )
-        # On the instance, so that the task's terms also reach a subclass's own methods.
-        changes: dict[str, Any] = {
-            "model_init": None,
-            "training_step": partial(self._step, trainer.training_step),
-            "compute_loss": partial(self._loss, trainer.compute_loss),
-            "get_batch_samples": partial(self._batches, trainer.get_batch_samples),
-        }
-        if isinstance(task, LanguageModelTask):
-            scales = trainer.model_accepts_loss_kwargs and task.model_scales_its_loss()
-            changes |= {
-                "train_dataset": task.dataset,
-                "data_collator": task.collator,
-                "model_accepts_loss_kwargs": scales,
-            }
+        settings: dict[str, object] = {"model_init": None, "model_accepts_loss_kwargs": self._model_scales_its_loss()}
+        if isinstance(context.new, SampledExamples):
+            settings |= {"train_dataset": context.new.dataset, "data_collator": context.new.collator}
+        callbacks.insert(sum(isinstance(callback, DefaultFlowCallback) for callback in callbacks[:1]), self)
+        try:
+            with self._undo as undo:
+                undo.callback(setattr, trainer, "is_in_train", False)
+                undo.callback(setattr, context, "step", None)
+                for strategy in self._task.strategies:
+                    undo.enter_context(strategy.while_training(context))
+                undo.enter_context(self.penalties.installed())
+                self.whole = undo.enter_context(wrapping(trainer))
+                undo.enter_context(replaced(trainer, **settings))
+                yield
+        except KeyboardInterrupt:
+            self._optimizer_mode("eval")
+            raise
+        finally:
+            trainer.remove_callback(self)
+
+    @contextmanager
+    def as_saved(self) -> Iterator[None]:
+        """The model as it would be saved if training ended now."""
+        if self._is_final or not (self._context.step and self._task.uses("finalize_model")):
+            yield
+            return
+        self._optimizer_mode("eval")
         with ExitStack() as undo:
-            undo.callback(setattr, trainer, "is_in_train", False)
-            for callback in filter(None, [self._finite, shutoff, self._steering]):
-                trainer.add_callback(callback)
-                undo.callback(trainer.remove_callback, callback)
-            if shutoff:
-                undo.enter_context(shutoff.driven(not self._steering or task.setting.config.shutoff_share is not None))
-            undo.enter_context(task.training())
-            undo.enter_context(wrapping(trainer))
-            undo.enter_context(replaced(trainer, **changes))
+            undo.enter_context(replaced(self, _is_final=True))
+            undo.enter_context(replaced(self._context.step, batch=None))
+            undo.enter_context(self.whole.meanwhile(on_device=True) if self.whole else nullcontext())
+            undo.callback(Snapshot(self._context.model).restore)
+            with distributed_context(self._trainer.args):
+                self._task.finalize_model()
             yield
 
-    def _step(self, training_step: Any, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Tensor:
-        task, accelerator, protection = self._task, self._trainer.accelerator, self._task.protection
-        is_last, part = accelerator.sync_gradients, self._parts.popleft()
-        if is_last and isinstance(task, LanguageModelTask):
-            # Before the step's last batch, whose backward pass also reduces these gradients over the processes. FSDP
-            # would hold them whole until then.
-            with nullcontext() if self._trainer.is_fsdp_enabled else accelerator.no_sync(model), self._shortcuts():
-                for replayed in task.replay_losses(model.train(), task.replayed(self._trainer.state.global_step)):
-                    accelerator.backward(replayed)
-        # A batch in which no token happens to be masked has a NaN loss, but no gradient.
-        is_empty = (inputs["labels"] == IGNORED).all() if "labels" in inputs else False
-        protection.count_activations(not part.is_idle)
-        with replaced(self, _part=part):
-            loss = training_step(model, inputs, *args, **kwargs)
-        if is_last and protection.ewc:
-            scaler = accelerator.scaler
-            protection.ewc.add_gradient(scaler and scaler.scale(torch.ones((), device=loss.device)))
-        if is_last and protection.shutoff:
-            protection.shutoff.zero_gradients()
-            protection.follow(self._trainer.optimizer)
-        self._finite.watch(loss.isfinite() | is_empty)
-        return loss
-
-    def _batches(self, get_batch_samples: Any, batches: Any, *args: Any, **kwargs: Any) -> tuple[list[Any], Any]:
-        trainer, task = self._trainer, self._task
-        hidden: dict[str, Tensor] = {}
-        batches, items = get_batch_samples(self._hiding_idle_labels(batches, hidden), *args, **kwargs)
-        if isinstance(task, HeadTask) and not all(POSITIONS in batch for batch in batches):
+    def fetch(
+        self, get: Callable[[Iterator[Batch]], tuple[list[Any], Any]], batches: Iterator[Batch], ends_idle: bool
+    ) -> tuple[list[Batch], Any]:
+        """A step's batches, and the number of their labels. `ends_idle` says that the epoch's last is not to count."""
+        trainer, hidden = self._trainer, dict[str, Tensor]()
+        found, items = get(self._hiding_last_labels(batches, hidden) if ends_idle else batches)
+        if not (isinstance(self._context.new, SampledExamples) or all(POSITIONS in batch for batch in found)):
             raise IncrementalError("Replay needs IncrementalTrainer's own `get_train_dataloader`. Do not override it.")
-        self._parts = deque(_Part(bool(hidden) and batch is batches[-1]) for batch in batches)
         if hidden:
-            batches[-1].update(hidden)
+            found[-1].update(hidden)
             items = items if items is None else items.clamp(min=1)
+        self._parts = deque(_Part(one, one.pop(POSITIONS, []), bool(hidden) and one is found[-1]) for one in found)
         self._is_scaled = trainer.loss_is_scaled_for_ga
         if self._is_scaled is None:
             counts = trainer.model_accepts_loss_kwargs and items is not None
             self._is_scaled = counts or trainer.compute_loss_func is not None
-        if isinstance(task, HeadTask) or not self._is_scaled:
-            self._weigh(batches)
-        return batches, items
-
-    def _hiding_idle_labels(self, batches: Iterator[Any], hidden: dict[str, Tensor]) -> Iterator[Any]:
-        """`Trainer` counts a step's labels as it fetches them."""
-        state = self._trainer.accelerator.gradient_state
-        # `yield from` would close the epoch's iterator together with this one.
-        for batch in batches:
-            if self._trainer._ends_idle and state.end_of_dataloader:
-                hidden.update({key: batch[key] for key in _LABELS if key in batch})
-                batch.update({key: torch.full(one.shape, IGNORED, device=one.device) for key, one in hidden.items()})
-            yield batch
-
-    def _weigh(self, batches: list[Any]) -> None:
-        args, pairs = self._trainer.args, zip(batches, self._parts, strict=True)
-        amounts = [self._task.amount(batch) * (not part.is_idle) for batch, part in pairs]
-        total = sum(amounts)
+        amounts = [self._task.task_type.amount(part.batch) * (not part.is_idle) for part in self._parts]
+        total, args = sum(amounts), trainer.args
         if args.world_size > 1:
-            total = self._trainer.accelerator.reduce(torch.zeros((), device=args.device) + total, "sum")
+            total = trainer.accelerator.reduce(torch.zeros((), device=args.device) + total, "sum")
         for part, amount in zip(self._parts, amounts, strict=True):
             part.share = args.world_size * amount / (total + (total == 0))
+        return found, items
 
-    def _loss(self, compute_loss: Any, model: Any, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
-        trainer, task, part = self._trainer, self._task, self._part
-        loss_of = partial(compute_loss, model, inputs, *args, **kwargs)
-        if part is None:
-            return loss_of()
-        with self._shortcuts():
-            loss, penalty = (
-                task.terms(inputs.pop(POSITIONS), inputs, loss_of) if isinstance(task, HeadTask) else (loss_of(), None)
-            )
+    def watch(self, loss: Tensor) -> None:
+        """`Trainer` would hide a loss that is not finite in its logs, and go on."""
+        batch = self._step.batch or {}
+        # A batch in which no token happens to be masked has a NaN loss, but no gradient.
+        is_empty = (batch["labels"] == IGNORED).all() if "labels" in batch else False
+        self._finite = (loss.isfinite() | is_empty) & self._finite
+
+    def after_backward(self, is_unscaled: bool = False) -> None:
+        """Called after each batch, and acts after a step's last."""
+        if self._parts or not self.is_in_batch:
+            return
+        self.penalties.check_applied()
+        self._step.batch, self._step.loss_scale = None, None if is_unscaled else self._step.loss_scale
+        self._each("after_backward")
+
+    def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        self._context.step = self._step = Step(state, self._trainer.optimizer, self._backward)
+        if self.whole:
+            self.whole.park()
+
+    def on_step_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        scaler = self._trainer.accelerator.scaler
+        self._step.loss_scale = scaler and scaler.scale(torch.ones((), device=args.device))
+        self._optimizer_mode("train")
+        self._each("before_step")
+        self._next_batch()
+
+    def on_substep_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        self._next_batch()
+
+    def on_pre_optimizer_step(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
+    ) -> None:
+        # Unless a subclass has kept the trainer from calling it before clipping.
+        self.after_backward(is_unscaled=True)
+
+    def on_optimizer_step(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
+    ) -> None:
+        self._each("after_step")
+
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        # Reading the flag makes the host wait for an accelerator or another process, so it is then read seldom.
+        is_free = self._finite.is_cpu and args.world_size == 1
+        if is_free or control.should_log or control.should_save or control.should_evaluate:
+            self._check_finite()
+
+    def on_epoch_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        self._check_finite()
+        # A schedule-free optimizer trains at other weights than those that it has learned.
+        self._optimizer_mode("eval")
+
+    def on_train_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        self._undo.close()
+        self._finish()
+
+    def _each(self, hook: str) -> None:
+        for strategy in self._task.strategies:
+            getattr(strategy, hook)(self._context)
+
+    def _next_batch(self) -> None:
+        part, step = self._parts.popleft(), self._step
+        step.positions, step.is_idle = part.positions, part.is_idle
+        for strategy in self._task.strategies:
+            strategy.before_batch(self._context, part.batch)
+        # A copy, since a loss of the user's own may take the labels out.
+        step.batch = dict(part.batch)
         # `Trainer` averages over a step's batches. Weighing them by their shares makes that one large batch's mean.
-        share = part.share if self._is_scaled else part.share * trainer.current_gradient_accumulation_steps
-        if not self._is_scaled:
-            loss = loss * share
-        elif part.is_idle:
-            loss = loss * 0
-        return loss if penalty is None else loss + task.protection.emphasis * share * penalty
+        weight = (
+            float(not part.is_idle)
+            if self._is_scaled
+            else part.share * self._trainer.current_gradient_accumulation_steps
+        )
+        self.penalties.begin(weight, part.share if step.loss_scale is None else part.share * step.loss_scale)
+
+    def _backward(self, loss_of: Callable[[nn.Module], Tensor]) -> None:
+        """The step's last batch also reduces these gradients over the processes. FSDP would hold them whole."""
+        trainer, model = self._trainer, self._trainer.model_wrapped
+        with nullcontext() if trainer.is_fsdp_enabled else trainer.accelerator.no_sync(model), self.fast_path():
+            trainer.accelerator.backward(loss_of(model.train()))
+
+    def _optimizer_mode(self, mode: str) -> None:
+        if callable(switch := getattr(self._trainer.optimizer, mode, None)):
+            switch()
+
+    def _check_finite(self) -> None:
+        args = self._trainer.args
+        with distributed_context(args):
+            finite = all(gathered(bool(self._finite)))
+        if not finite:
+            raise IncrementalError(
+                f"The loss was NaN or infinite by step {self._step.state.global_step}, so the task was not learned and "
+                f"the model is as it was. Lower the learning rate, which is {args.learning_rate:g}."
+            )
+
+    def _hiding_last_labels(self, batches: Iterator[Batch], hidden: dict[str, Tensor]) -> Iterator[Batch]:
+        """`Trainer` counts a step's labels as it fetches them."""
+        # `yield from` would close the epoch's iterator together with this one.
+        for batch in batches:
+            if self._trainer.accelerator.gradient_state.end_of_dataloader:
+                hidden.update({key: batch[key] for key in _LABELS if key in batch} or dict([next(iter(batch.items()))]))
+                batch.update({key: torch.full_like(batch[key], IGNORED) for key in _LABELS if key in batch})
+            yield batch
+
+    @torch.no_grad()
+    def _model_scales_its_loss(self) -> bool:
+        """`Trainer` assumes that a `forward(**kwargs)` divides by `num_items_in_batch`. Many ignore it."""
+        model = self._context.model
+        if not self._trainer.model_accepts_loss_kwargs:
+            return False
+        batch = on_device(self._context.new.batch([0]), next(model.parameters()))
+        with evaluating(model):
+            few, many = (model(**batch, num_items_in_batch=items)["loss"] for items in (1, 1000))
+        return bool(many < few / 2)

@@ -1,18 +1,21 @@
 """How a trainer saves and pushes."""
 
 import os
+from concurrent.futures import Future
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from huggingface_hub import CommitInfo
 from transformers.trainer_utils import HubStrategy
 
+from hf_incremental.architecture import is_ssfn
+from hf_incremental.checkpoint.layout import FOLDER
 from hf_incremental.checkpoint.lineage import lineage_of
 from hf_incremental.checkpoint.locate import attached
 from hf_incremental.checkpoint.reporting import reported
 from hf_incremental.checkpoint.save import save_checkpoint, write_model
-from hf_incremental.checkpoint.state import FOLDER
 from hf_incremental.config import IncrementalConfig
 from hf_incremental.errors import IncrementalError
 from hf_incremental.hub.card import model_card
@@ -20,48 +23,40 @@ from hf_incremental.hub.edits import CARD
 from hf_incremental.hub.push import push
 from hf_incremental.hub.repository import Repository, explained
 from hf_incremental.hub.upload import Upload, check_base
+from hf_incremental.trainer.part import TrainerPart
 
 # `Trainer`'s arguments for a card, and the metadata that each fills. It has no use for the others.
 _METADATA = {"language": "language", "license": "license", "tags": "tags", "dataset_tags": "datasets"}
+_UNUSED = ("model_name", "finetuned_from", "tasks", "dataset", "dataset_args", "dataset_name")
 
 
-class Publishing:
+class Publishing(TrainerPart):
     """The part of `IncrementalTrainerMixin` that writes checkpoints. It replaces all of `Trainer`'s pushing, which
     would upload the whole output folder, with the replay rows and a pickle that holds the token."""
 
-    args: Any
-    model: Any
-    state: Any
-    control: Any
-    callback_handler: Any
-    data_collator: Any
-    processing_class: Any
-    hub_model_id: str | None
-    incremental: IncrementalConfig
-    is_in_train: bool
-    _task: Any
-    _finish: Any
-    _whole: Any = None
     _deferred_saves: set[Path]
 
     def save_model(self, output_dir: str | os.PathLike[str] | None = None, _internal_call: bool = False) -> None:
-        """Save the model, its processor and its incremental state, whole or not at all."""
+        """Save the model, its processor and its incremental state, whole or not at all.
+
+        Args:
+            output_dir: By default that of the `TrainingArguments`.
+        """
         folder = Path(self.args.output_dir if output_dir is None else output_dir)
-        processor = self.processing_class or getattr(self.data_collator, "tokenizer", None)
         if self.is_in_train:
             # A callback's save at the end, or over a checkpoint, waits until there is a state to go with the weights.
             if not _internal_call and (self.control.should_training_stop or (folder / FOLDER).exists()):
                 self._deferred_saves.add(folder)
                 return
-            with self._whole.meanwhile() if self._whole else nullcontext(self.model) as model:
+            with self._loop.whole.meanwhile() if self._loop and self._loop.whole else nullcontext():
                 if self.args.should_save:
-                    write_model(model, processor, folder, resumable=True)
+                    write_model(self.model, self._processor, folder, resumable=True)
             return
         if self._task:
             self._finish()
         if not self.args.should_save:
             return
-        save_checkpoint(self.model, processor, folder)
+        save_checkpoint(self.model, self._processor, folder)
         if self.args.push_to_hub and not _internal_call:
             self._push(folder)
 
@@ -78,28 +73,43 @@ class Publishing:
         revision: str | None = None,
         private: bool | None = None,
         *,
+        repo_id: str | None = None,
+        create_pr: bool = False,
         hub_rows: str | None = None,
         overwrite: bool = False,
         base_model: str | None = None,
         **card: Any,
-    ) -> Any:
+    ) -> CommitInfo | Future[CommitInfo] | None:
         """Save to `output_dir`, and push that checkpoint and its card in one commit, tagged `task-N`.
 
         Args:
+            commit_message, blocking, token, revision: As for `Trainer`.
+            private: Whether a new repository is private. By default it is.
+            repo_id: For this push, in place of `hub_model_id`.
+            create_pr: Open a pull request, and leave the branch and the tags as they are.
             hub_rows: For this push, in place of `IncrementalConfig.hub_rows`.
             overwrite: Push even if the repository holds a model that this one was not continued from.
             base_model: The Hub id of a base model that was loaded from a folder.
             **card: `language`, `license`, `tags` and `dataset_tags`, as for `Trainer`.
+
+        Returns:
+            The commit, or its future if not `blocking`. None on a process that does not save.
         """
+        metadata = self._metadata(card)
         if self.is_in_train:
             raise IncrementalError("Weights from the middle of a task have no state, so push once `train` has ended.")
         self.save_model(_internal_call=True)
         if not self.args.should_save:
             return None
-        options = {"message": commit_message, "overwrite": overwrite, "metadata": self._metadata(card)}
+        options = {"message": commit_message, "overwrite": overwrite, "metadata": metadata}
         base_model = base_model or card.get("finetuned_from")
         return self._push(
-            Path(self.args.output_dir), (token, revision, private), hub_rows, base_model, blocking, **options
+            Path(self.args.output_dir),
+            (token, revision, private, repo_id, create_pr),
+            hub_rows,
+            base_model,
+            blocking,
+            **options,
         )
 
     def create_model_card(self, **card: Any) -> None:
@@ -135,9 +145,7 @@ class Publishing:
 
     def _will_store_rows(self) -> bool:
         state = attached(self.model)
-        return self.model.config.model_type != "ssfn" and self.incremental.stores_rows(
-            state.settings if state else None
-        )
+        return not is_ssfn(self.model) and self.incremental.after(state.settings if state else None).replay != "none"
 
     def _push(
         self,
@@ -147,7 +155,7 @@ class Publishing:
         base_model: str | None = None,
         blocking: bool = True,
         **options: Any,
-    ) -> Any:
+    ) -> CommitInfo | Future[CommitInfo]:
         rows = IncrementalConfig(hub_rows=hub_rows or self.incremental.hub_rows).hub_rows
         upload = self._upload(folder, rows, base_model)
         repository = self._repository(*target, private_rows=upload.has_rows and rows == "private")
@@ -169,18 +177,21 @@ class Publishing:
         token: str | None = None,
         branch: str | None = None,
         private: bool | None = None,
+        name: str | None = None,
+        create_pr: bool = False,
         *,
         private_rows: bool = False,
     ) -> Repository:
         args = self.args
         private = args.hub_private_repo if private is None else private
-        repository = Repository(
-            self._repository_name(), branch or args.hub_revision, token or args.hub_token, private, private_rows
-        )
-        self.hub_model_id = repository.id
+        branch, token = branch or args.hub_revision, token or args.hub_token
+        repository = Repository(name or self._repository_name(), branch, token, private, private_rows, create_pr)
+        self.hub_model_id: str | None = self.hub_model_id if name else repository.id
         return repository
 
     def _metadata(self, card: dict[str, Any]) -> dict[str, Any]:
+        if unknown := sorted(card.keys() - {*_METADATA, *_UNUSED}):
+            raise IncrementalError(f"Neither a push nor a model card takes the argument `{unknown[0]}`.")
         metadata = {key: card[name] for name, key in _METADATA.items() if card.get(name)}
         tags = metadata.get("tags", [])
         return metadata | {"tags": [*([tags] if isinstance(tags, str) else tags), *(self.model.model_tags or ())]}

@@ -3,76 +3,83 @@
 import logging
 import os
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
-from pathlib import Path
+from functools import cache, partial
 from typing import Any
 
-from transformers import Trainer, set_seed
-from transformers.trainer_utils import TrainOutput, speed_metrics
+import torch
+from torch import Tensor
+from transformers import (
+    EvalPrediction,
+    PreTrainedTokenizerBase,
+    ProcessorMixin,
+    Trainer,
+    TrainerCallback,
+    TrainerControl,
+    TrainingArguments,
+    set_seed,
+)
+from transformers.trainer_utils import PredictionOutput, TrainOutput, align_special_tokens, speed_metrics
 
+from hf_incremental.architecture import has_been_trained, is_ssfn, unwrapped
 from hf_incremental.backend.distributed import distributed_context, from_main
+from hf_incremental.backend.launches import use_one_gpu
+from hf_incremental.backend.wrapping import refuse_unsupported_wrappers
+from hf_incremental.checkpoint.fingerprint import matches
 from hf_incremental.checkpoint.layout import STATE_ID
 from hf_incremental.checkpoint.locate import UNFINISHED, attach, attached, find_state, learned_labels
-from hf_incremental.checkpoint.state import State
 from hf_incremental.checkpoint.wrapping import record_in_adapter
 from hf_incremental.config import IncrementalConfig
-from hf_incremental.data.encoding import cut_note
-from hf_incremental.data.labels import model_labels
+from hf_incremental.data import Batch, Inference
 from hf_incremental.errors import DataError, IncrementalError
-from hf_incremental.evaluation.history import abridged, metrics_of
-from hf_incremental.evaluation.retention import Retention
 from hf_incremental.head import note_untrained
-from hf_incremental.ssfn.model import SSFNModel
-from hf_incremental.tasks import Examples, task_type
-from hf_incremental.trainer.agreement import check_same_task, same_result, same_weights
-from hf_incremental.trainer.closed_form import learn_in_closed_form
+from hf_incremental.strategies.base import Strategy
+from hf_incremental.strategies.context import HeadLoss, TaskContext
+from hf_incremental.trainer.agreement import same_weights
 from hf_incremental.trainer.evaluation import Evaluating
-from hf_incremental.trainer.finetune import FinetuneTask
+from hf_incremental.trainer.head_loss import head_loss
 from hf_incremental.trainer.loaders import Loading
 from hf_incremental.trainer.loop import Loop
 from hf_incremental.trainer.publishing import Publishing
-from hf_incremental.trainer.safety import Optimizers, Snapshot, check_resumable
-from hf_incremental.trainer.setting import Setting
-from hf_incremental.trainer.starting import dataset_rows, evaluation_rows, new_task
-from hf_incremental.trainer.steering import Steering
-from hf_incremental.trainer.wrappers import refuse_unsupported_wrappers
-
-logger = logging.getLogger(__name__)
+from hf_incremental.trainer.safety import Optimizers, check_resumable, check_supported, make_trainable
+from hf_incremental.trainer.task import EvalDatasets, Task
+from hf_incremental.types import Collator, DatasetLike, Model, Processor
 
 
 class IncrementalTrainerMixin(Publishing, Loading, Evaluating):
-    """Makes every `train()` of a `Trainer` subclass one task: it learns `train_dataset` and keeps what the model knew.
+    """Makes every `train()` of a `Trainer` subclass one task. List it before that class.
 
-    List it before that class. It takes all of that class's arguments, and two more. `incremental` holds the settings.
-    `incremental_state` names where the state is, if not with the model: a folder, a Hub id with an optional
-    "@revision", or "none".
+    Args:
+        *args, **kwargs: That class's arguments.
+        incremental, incremental_state, strategies: As for `IncrementalTrainer`.
+
+    Example:
+        >>> class IncrementalSFTTrainer(IncrementalTrainerMixin, trl.SFTTrainer):
+        ...     pass
     """
 
-    accelerator: Any
-    optimizer: Any
-    model_init: Any
-    call_model_init: Any
-    log: Any
     is_fsdp_enabled: bool
-    _snapshot: Snapshot
+    control: TrainerControl
+    _optimizers: Optimizers | None = None
+    _request: tuple[int, IncrementalConfig] | None = None
 
     def __init__(
         self,
         *args: Any,
         incremental: IncrementalConfig | None = None,
         incremental_state: str | os.PathLike[str] | None = None,
+        strategies: Sequence[Strategy] = (),
         **kwargs: Any,
     ) -> None:
-        self.incremental = incremental or IncrementalConfig()
-        self._state_source = incremental_state
-        self._task: FinetuneTask | None = None
-        self._request: tuple[int, IncrementalConfig] | None = None
-        self._deferred_saves: set[Path] = set()
-        self._optimizers: Optimizers | None = None
+        self.incremental, self.strategies = incremental or IncrementalConfig(), list(strategies)
+        self._state_source, self._deferred_saves = incremental_state, set()
         super().__init__(*args, **kwargs)
-        self._refuse_unsupported()
+        use_one_gpu(self.args)
+        self._train_batch_size = self.args.train_batch_size
+        refuse_unsupported_wrappers(self)
+        check_supported(self.model)
         if self.is_fsdp_enabled:
             # Only the training loop shards the model. `evaluate` would do so for good.
             self.is_fsdp_enabled = False
@@ -80,12 +87,12 @@ class IncrementalTrainerMixin(Publishing, Loading, Evaluating):
         if not self.args.should_log:
             logging.getLogger("hf_incremental").setLevel(logging.ERROR)
         self._find_state()
-        if not task_type(self.model).is_language:
+        if self._task_type.has_head:
             # A classifier's `forward(**kwargs)` does not divide by `num_items_in_batch`, as `Trainer` assumes it does.
             self.model_accepts_loss_kwargs = False
-            if not learned_labels(self.model, attached(self.model)) and self.model.config.id2label:
+            if not learned_labels(self.model, attached(self.model)) and self._task_type.names:
                 # `evaluate` would leave a trace that, on a head without a bias, looks like training.
-                note_untrained(self.model, model_labels(self.model))
+                note_untrained(self.model, self._task_type.names)
 
     @property
     def history(self) -> list[dict[str, Any]]:
@@ -93,86 +100,181 @@ class IncrementalTrainerMixin(Publishing, Loading, Evaluating):
         state = attached(self.model)
         return state.tasks if state else []
 
+    def train(
+        self,
+        resume_from_checkpoint: str | bool | None = None,
+        trial: Any = None,
+        ignore_keys_for_eval: list[str] | None = None,
+    ) -> TrainOutput:
+        """Learn `train_dataset` as one task. If that fails, the model is as it was before.
+
+        Args:
+            resume_from_checkpoint, trial, ignore_keys_for_eval: As for `Trainer`.
+
+        Returns:
+            `Trainer`'s output. Its metrics also say how the old and the new labels do.
+        """
+        if self.model_init is not None:
+            set_seed(self.args.seed)
+            self.model, self._task = self.call_model_init(trial).to(self.args.device), None
+            self._find_state()
+        start, request = time.time(), (id(self.train_dataset), replace(self.incremental))
+        if self._task and self._request != request:
+            # The task that was interrupted is not the one that is now asked for.
+            self._abandon()
+        self._request = request
+        with self._undone_on_failure():
+            with distributed_context(self.args):
+                self._check_push()
+                task = self._task or self._begin()
+                setattr(self.model.config, STATE_ID, f"{UNFINISHED} {from_main(task.id)}")
+                record_in_adapter(self.model)
+                check_resumable(resume_from_checkpoint, self.args.output_dir, self.model)
+            if task.context.needs_training:
+                self._loop = Loop(self, task, lambda: self._finish(self.state.log_history[-1]))
+                with self._fresh_optimizer(), self._loop.installed():
+                    output = super().train(resume_from_checkpoint, trial, ignore_keys_for_eval)
+            else:
+                output = self._without_steps(speed_metrics("train", start, task.context.examples.size))
+            if self._was_changed_at_the_end():
+                self._task = task
+                self._finish({})
+        while self._deferred_saves:
+            self.save_model(self._deferred_saves.pop())
+        output.metrics.update(self._task_metrics)
+        return output
+
+    def prepare(self) -> dict[str, float]:
+        """Give a trained model its importance and replay examples, without changing a weight.
+
+        `train_dataset` is a sample of its old data, or None.
+
+        Returns:
+            The model's metrics on `eval_dataset`, or on the examples that it holds out.
+        """
+        if self._task:
+            raise IncrementalError("A task was interrupted. Finish it with `train` or `save_model` first.")
+        with distributed_context(self.args):
+            self._ready_model()
+            context = self._context()
+            task = Task(context, self._task_type.old_examples(self.train_dataset, context), self.strategies)
+            # Examples that the model has generated are no data that it was given.
+            context.record |= {"rows": 0} if self.train_dataset is None else {}
+            return task.prepare(self.eval_dataset)
+
+    def evaluate(self, *args: Any, **kwargs: Any) -> dict[str, float]:
+        """As `Trainer.evaluate`. During training, it scores the model that would be saved if training ended now."""
+        with self._loop.as_saved() if self._loop else nullcontext():
+            return super().evaluate(*args, **kwargs)
+
+    def predict(self, *args: Any, **kwargs: Any) -> PredictionOutput:
+        """As `Trainer.predict`, and during training as `evaluate`."""
+        with self._loop.as_saved() if self._loop else nullcontext():
+            return super().predict(*args, **kwargs)
+
+    def get_batch_samples(self, epoch_iterator: Iterator[Batch], *args: Any, **kwargs: Any) -> tuple[list[Batch], Any]:
+        get = super().get_batch_samples
+        if not self._loop:
+            return get(epoch_iterator, *args, **kwargs)
+        return self._loop.fetch(lambda batches: get(batches, *args, **kwargs), epoch_iterator, self._ends_idle)
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Tensor:
+        loss = super().training_step(*args, **kwargs)
+        if self._loop and self._loop.is_in_batch:
+            self._loop.watch(loss)
+        return loss
+
+    def compute_loss_context_manager(self) -> AbstractContextManager[object]:
+        stack = ExitStack()
+        stack.enter_context(super().compute_loss_context_manager())
+        if self._loop and self._loop.is_in_batch:
+            stack.enter_context(self._loop.fast_path())
+        return stack
+
+    def floating_point_ops(self, inputs: Batch) -> int:
+        """`Trainer` calls nothing else that is public between a step's backward passes and its clipping."""
+        if self._loop:
+            self._loop.after_backward()
+        return super().floating_point_ops(inputs)
+
     def _find_state(self) -> None:
         near = [getattr(self.processing_class, "name_or_path", None), self.args.output_dir]
         attach(self.model, find_state(self.model, self._state_source, self.args.hub_token, near))
 
-    def _refuse_unsupported(self) -> None:
-        refuse_unsupported_wrappers(self)
-        if not hasattr(self.model, "save_pretrained"):
-            raise IncrementalError(f"Expected a Transformers or PEFT model, got {type(self.model).__name__}.")
-        if any(config.is_prompt_learning for config in getattr(self.model, "peft_config", {}).values()):
-            raise IncrementalError(
-                "Prompt and prefix tuning are not supported. Use an adapter of weights, such as LoRA."
-            )
-
-    def train(
-        self, resume_from_checkpoint: str | bool | None = None, trial: Any = None, *args: Any, **kwargs: Any
-    ) -> TrainOutput:
-        """Learn one task. If that fails, the model is as it was before."""
-        if self.model_init is not None:
-            set_seed(self.args.seed)
-            self.model = self.call_model_init(trial).to(self.args.device)
-            self._find_state()
-            self._task = None
-        start = time.time()
-        with distributed_context(self.args):
-            self._check_push()
-            self._place_model()
-            figures = self._learn_in_closed_form() if isinstance(self.model, SSFNModel) else None
-        if figures is not None:
-            return self._without_steps(figures, start)
-        if self._task and self._request != (id(self.train_dataset), self.incremental):
-            # The task that was interrupted is not the one that is now asked for.
-            self._snapshot.restore()
-            self._task = None
-        if self._task is None:
-            self._snapshot, self._request = Snapshot(self.model), (id(self.train_dataset), replace(self.incremental))
-        with self._undone_on_failure():
-            with distributed_context(self.args):
-                task = self._task = self._task or self._begin(self.train_dataset, self._setting())
-                setattr(self.model.config, STATE_ID, f"{UNFINISHED} {from_main(task.id)}")
-                record_in_adapter(self.model)
-                check_resumable(resume_from_checkpoint, self.args.output_dir, self.model)
-            if not task.needs_loop:
-                return self._without_steps(self._finish(), start)
-            with self._fresh_optimizer(), Loop(self, task, self._steering).installed():
-                output = super().train(resume_from_checkpoint, trial, *args, **kwargs)  # type: ignore[misc]
-            output.metrics.update(self._finish())
-        self.log(dict(output.metrics))
-        while self._deferred_saves:
-            self.save_model(self._deferred_saves.pop())
-        return output
-
-    def prepare(self) -> dict[str, float]:
-        """Give a trained model its importance and replay rows, without changing a weight. `train_dataset` is a sample
-        of its old data, or None."""
-        if isinstance(self.model, SSFNModel):
-            raise IncrementalError("An SSFN head keeps all that it needs as it learns. There is nothing to prepare.")
-        if self._task:
-            raise IncrementalError("A task was interrupted. Finish it with `train` or `save_model` first.")
-        try:
-            with distributed_context(self.args):
-                self._place_model()
-                self._task = self._begin(self.train_dataset, replace(self._setting(), preparing=True))
-                return self._finish()
-        finally:
-            self._task = None
-
-    def _place_model(self) -> None:
-        """`Trainer` leaves a model that it evaluates in 16 bits on the CPU until its loop starts."""
+    def _ready_model(self) -> None:
+        # `Trainer` does these only once its loop starts.
         if (self.args.fp16_full_eval or self.args.bf16_full_eval) and not getattr(self.model, "hf_device_map", None):
             self.model.to(self.args.device)
+        if isinstance(self.processing_class, PreTrainedTokenizerBase | ProcessorMixin) and not is_ssfn(self.model):
+            align_special_tokens(self.model, self.processing_class)
         same_weights(self.model)
 
-    def _setting(self) -> Setting:
-        processor = self.processing_class or getattr(self.data_collator, "tokenizer", None)
-        return Setting(self.incremental, self.args, self.accelerator.autocast, processor)
+    def _context(self) -> TaskContext:
+        model, args, state = self.model, self.args, find_state(self.model)
+        # Whoever never evaluates has had no reason to lower that size.
+        is_given = args.per_device_eval_batch_size != TrainingArguments.per_device_eval_batch_size
+        size = args.per_device_eval_batch_size if is_given else args.per_device_train_batch_size
+        inference = Inference(model, size, self.accelerator.autocast, not (args.disable_tqdm or args.process_index))
+        learned, config = learned_labels(model, state), self.incremental.after(state.settings if state else None)
+        has_old = bool(learned) if self._task_type.has_head else bool(state) or has_been_trained(model)
+        return TaskContext(model, config, args, self._processor, inference, state, learned, has_old)
 
-    def _without_steps(self, figures: dict[str, float], start: float) -> TrainOutput:
-        metrics = speed_metrics("train", start, self.history[-1]["rows"]) | figures
-        self.log(dict(metrics))
+    def _plan(self) -> Task:
+        if self.train_dataset is None:
+            raise DataError("There is nothing to learn. Pass the rows as `train_dataset`.")
+        context = self._context()
+        return Task(context, self._task_type.training_examples(self.train_dataset, context), self.strategies)
+
+    def _begin(self) -> Task:
+        make_trainable(self.model, self.args)
+        self._ready_model()
+        self._task = task = self._plan()
+        task.context.head_loss = cache(partial(self._head_loss, task.context))
+        task.start(self.eval_dataset)
+        return task
+
+    def _head_loss(self, context: TaskContext) -> HeadLoss | None:
+        def backward(batch: Batch) -> None:
+            items = torch.tensor(len(batch["labels"]), device=batch["labels"].device)
+            if in_step:
+                self.training_step(self.model, batch, items)
+            else:
+                self.compute_loss(self.model, batch, num_items_in_batch=items).backward()
+
+        is_own = self.compute_loss_func or self.label_smoother or self._overrides("compute_loss")
+        in_step = not is_own and self._loop and self._loop.penalties.saw_own_loss
+        is_stock = type(unwrapped(self.model)).__module__.startswith("transformers.")
+        return head_loss(context, backward) if is_own or in_step or not is_stock else None
+
+    def _finish(self, logs: dict[str, float] | None = None) -> None:
+        """With `logs`, log the task's metrics beside them."""
+        assert self._task
+        with distributed_context(self.args):
+            self._task_metrics = self._task.finish()
+        self._task = None
+        if logs is not None:
+            self.log({name: value for name, value in logs.items() if name != "step"} | self._task_metrics)
+
+    def _without_steps(self, metrics: dict[str, float]) -> TrainOutput:
+        """Loggers open their run when training begins, and close it when it ends."""
+        self.state.global_step = self.state.max_steps = 0
+        self.control = self.callback_handler.on_train_begin(self.args, self.state, self.control)
+        self._finish(metrics)
+        self.control = self.callback_handler.on_train_end(self.args, self.state, self.control)
         return TrainOutput(0, 0.0, metrics)
+
+    def _was_changed_at_the_end(self) -> bool:
+        """By a callback, say to the weights' moving average."""
+        owners = (type(callback).__module__ for callback in self.callback_handler.callbacks)
+        state, stock = attached(self.model), ("transformers.", "hf_incremental.")
+        is_changed = not all(owner.startswith(stock) for owner in owners) and state and not matches(self.model, state)
+        with distributed_context(self.args):
+            return bool(from_main(is_changed))
+
+    def _abandon(self) -> None:
+        if self._task:
+            self._task.undo()
+        self._task = None
 
     @contextmanager
     def _undone_on_failure(self) -> Iterator[None]:
@@ -182,10 +284,11 @@ class IncrementalTrainerMixin(Publishing, Loading, Evaluating):
             # An interrupted task stays open, for `train` to go on with or `save_model` to consolidate. Not so on many
             # processes, which stop at different steps, or with shards, which are lost.
             is_plain = self.args.world_size == 1 and not self.accelerator.is_fsdp2
-            if not (self._task and isinstance(error, KeyboardInterrupt) and is_plain):
-                self._snapshot.restore()
-                self._task = None
+            if not (self._task and self._task.is_ready and isinstance(error, KeyboardInterrupt) and is_plain):
+                self._abandon()
             raise
+        finally:
+            self._loop = None
 
     @contextmanager
     def _fresh_optimizer(self) -> Iterator[None]:
@@ -198,59 +301,44 @@ class IncrementalTrainerMixin(Publishing, Loading, Evaluating):
         finally:
             self._optimizers.spent = self.optimizer
 
-    def _begin(self, dataset: Any, setting: Setting) -> FinetuneTask:
-        state = find_state(self.model)
-        task = new_task(self.model, state, dataset, self.data_collator, setting)
-        self._watch(state, task.given, setting, task.buffer, task.has_old)
-        task.start()
-        steers = task.protection.adapts and self._retention.sees_old_rows and not setting.preparing
-        self._steering = Steering(task, self._retention.probe) if steers and self._retention.probe else None
-        return task
-
-    def _watch(self, state: State | None, new: Examples, setting: Setting, *stored: Any) -> None:
-        """What both methods do before they change the model."""
-        check_same_task(state, new)
-        evaluation = evaluation_rows(self.model, self.eval_dataset, self.data_collator, setting)
-        self._retention = Retention(self.model, state, new, evaluation, setting, *stored)
-        if unused := self.incremental.unused(isinstance(self.model, SSFNModel), new.kind):
-            logger.warning(f"With this method and `protect`, these settings have no effect: {', '.join(unused)}.")
-        for note in cut_note(getattr(new.rows, "cut", 0)):
-            logger.warning(note)
-
-    def _learn_in_closed_form(self) -> dict[str, float]:
-        if self.train_dataset is None:
-            raise DataError("There is nothing to learn. Pass the rows as `train_dataset`.")
-        state, setting = find_state(self.model), self._setting()
-        rows = dataset_rows(self.model, self.train_dataset, self.data_collator, setting)
-        kind, names = task_type(self.model, rows), model_labels(self.model)
-        new = Examples(kind, rows, kind.targets(rows, names), names)
-        self._watch(state, new, setting)
-        return self._record(*learn_in_closed_form(self.model, state, new, setting))
-
-    def _finish(self) -> dict[str, float]:
-        task = self._task
-        assert task
-        record = {"rows": task.size, "digest": task.digest} | task.protection.record()
-        if aside := len(task.given) - len(task.new):
-            record["rows_set_aside"] = aside
-        with distributed_context(self.args):
-            # Batch norms have seen different rows, and a node may lack the best checkpoint.
-            same_weights(self.model)
-            state = same_result(self.model, task.finish())
-            metrics = self._record(state, record | ({"prepared": True} if task.setting.preparing else {}))
-        self._task = self._steering = None
-        vars(self).pop("_snapshot", None)
-        return metrics
-
-    def _record(self, state: State, record: dict[str, Any]) -> dict[str, float]:
-        """Enter a task in the history, and return its figures as metrics."""
-        record = record | {"world_size": self.args.world_size, "replay_rows": len(state.replay or ())}
-        record |= self._retention.result(state)
-        del self._retention
-        history = [*map(abridged, state.tasks), record]
-        attach(self.model, replace(state, tasks=history))
-        return metrics_of(history)
-
 
 class IncrementalTrainer(IncrementalTrainerMixin, Trainer):
-    """A `Trainer` whose every `train()` is one task. See `IncrementalTrainerMixin` for its two further arguments."""
+    """A `Trainer` whose every `train()` is one task: it learns `train_dataset`, and keeps what the model knew.
+
+    Args:
+        incremental: The settings of the task.
+        incremental_state: Where the state is, if not with the model: a folder, a Hub id with an optional "@revision",
+            or "none" to go on without it.
+        strategies: Methods of your own, which run after the task type's.
+
+    All others are `Trainer`'s.
+
+    Example:
+        >>> model = AutoModelForSequenceClassification.from_pretrained("last-month")
+        >>> trainer = IncrementalTrainer(model, args, train_dataset=new_rows, processing_class=tokenizer)
+        >>> trainer.train()
+        >>> trainer.save_model("this-month")
+    """
+
+    def __init__(
+        self,
+        model: Model | None = None,
+        args: TrainingArguments | None = None,
+        data_collator: Collator | None = None,
+        train_dataset: DatasetLike | None = None,
+        eval_dataset: EvalDatasets = None,
+        processing_class: Processor | None = None,
+        model_init: Callable[..., Model] | None = None,
+        compute_loss_func: Callable[..., Tensor] | None = None,
+        compute_metrics: Callable[[EvalPrediction], dict[str, float]] | None = None,
+        callbacks: list[TrainerCallback] | None = None,
+        optimizers: tuple[torch.optim.Optimizer | None, torch.optim.lr_scheduler.LRScheduler | None] = (None, None),
+        optimizer_cls_and_kwargs: tuple[type[torch.optim.Optimizer], dict[str, Any]] | None = None,
+        preprocess_logits_for_metrics: Callable[[Tensor, Tensor], Tensor] | None = None,
+        *,
+        incremental: IncrementalConfig | None = None,
+        incremental_state: str | os.PathLike[str] | None = None,
+        strategies: Sequence[Strategy] = (),
+    ) -> None:
+        given = {name: value for name, value in locals().items() if name not in ("self", "__class__")}
+        super().__init__(**given)

@@ -10,11 +10,11 @@ from transformers import AutoModel, AutoModelForCausalLM
 
 from hf_incremental import CheckpointError, IncrementalConfig
 from hf_incremental.checkpoint.adapters import adapter_config_of, is_adapter, load_adapter
-from hf_incremental.checkpoint.fingerprint import fingerprint
+from hf_incremental.checkpoint.fingerprint import fingerprinted
 from hf_incremental.checkpoint.locate import attach, attached, find_state, learned_labels
 from hf_incremental.checkpoint.save import save_checkpoint
-from hf_incremental.checkpoint.state import State
 from hf_incremental.data.labels import model_labels
+from hf_incremental.state import State
 from tests import tiny
 from tests.histories import entry
 from tests.tiny import FIRST, SECOND
@@ -33,7 +33,7 @@ def taught(model, labels, tasks=1):
             parameter.normal_(std=0.1)
     task = "classification" if labels else "causal-lm"
     history = [entry(None)] * tasks
-    attach(model, State("finetune", task, labels, asdict(IncrementalConfig()), history, fingerprint(model)))
+    attach(model, fingerprinted(State("finetune", task, labels, asdict(IncrementalConfig()), history), model))
     return model
 
 

@@ -77,11 +77,13 @@ def test_weights_trained_elsewhere_do_not_pass(first_task):
         find_state(model)
 
 
-def test_a_discarded_head_or_renamed_outputs_are_errors(first_task):
-    with pytest.raises(CheckpointError, match="ignore_mismatched_sizes"):
-        find_state(tiny.load(first_task, num_labels=5, ignore_mismatched_sizes=True))
-    with pytest.raises(CheckpointError, match="learned as 'apple', but the model calls it 'x'"):
-        find_state(tiny.load(first_task, id2label=dict(enumerate("xyz"))))
+@pytest.mark.parametrize("name", ["classifier.weight", "bert.encoder.layer.0.output.dense.weight"])
+@pytest.mark.parametrize("factor", [0.05, 1.05])
+def test_rescaled_weights_are_other_weights(first_task, name, factor):
+    model = tiny.load(first_task)
+    model.get_parameter(name).data *= factor
+    with pytest.raises(CheckpointError, match="other weights"):
+        find_state(model)
 
 
 @pytest.mark.parametrize("name", STATE_FILES)

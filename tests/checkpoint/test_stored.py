@@ -15,7 +15,7 @@ from tests import tiny
 from tests.checkpoint.stored import KINDS, LOADERS, outputs, processor_of
 from tests.strategies import test_veto as veto
 from tests.tiny import FIRST, SECOND
-from tests.trainer.test_task_types import figures
+from tests.trainer.test_task_types import metrics_of
 
 
 @pytest.mark.parametrize("name", KINDS)
@@ -30,13 +30,13 @@ def test_a_stored_checkpoint_opens_and_continues(make_trainer, tmp_path, version
     torch.testing.assert_close(outputs(name, model), torch.tensor(expected["logits"]), atol=1e-3, rtol=1e-3)
 
     processor = processor_of(name, folder)
-    before = figures(model, rows(FIRST), processor)
+    before = metrics_of(model, rows(FIRST), processor)
     config = None if name == "ssfn" else {"protect": "shutoff"}
     trainer = make_trainer(model, rows(SECOND), config, trainer_kwargs={"processing_class": processor})
     assert len(attached(model).replay or ()) == expected["rows"]
     trainer.train()
     trainer.save_model(tmp_path / "next")
-    after = figures(model, rows(FIRST), processor)
+    after = metrics_of(model, rows(FIRST), processor)
     assert len(trainer.history) == 2
     assert after["loss"] < before["loss"] + 0.7 if "loss" in after else after["accuracy"] > 0.7 * before["accuracy"]
 

@@ -31,7 +31,7 @@ def predicted(command, model, data, *flags):
     return list(csv.DictReader(io.StringIO(command("predict", "--model", model, "--data", data, *flags).out)))
 
 
-def figures(command, model, data):
+def metrics_of(command, model, data):
     return json.loads(command("evaluate", "--model", model, "--data", data, "--json").out)
 
 
@@ -42,7 +42,7 @@ def test_a_bare_encoder_gets_the_head_and_keeps_it(command, learn, write, encode
     assert (manifest["method"], [task["rows"] for task in manifest["tasks"]]) == ("ssfn", [90, 60])
     assert manifest["tasks"][1]["evaluation"]["old_accuracy"] > 0.9
     assert str(encoder) not in (model / "config.json").read_text()
-    assert figures(command, model, test)["accuracy"] > 0.9
+    assert metrics_of(command, model, test)["accuracy"] > 0.9
     row = predicted(command, model, test)[0]
     (answer,) = pipeline("text-classification", str(model))(row["text"])
     assert (answer["label"], answer["score"]) == (row["prediction"], pytest.approx(float(row["score"]), abs=1e-4))
@@ -83,14 +83,14 @@ def test_multi_label_and_regression_files(command, learn, write, encoder):
     )
     model = learn(encoder, tags, "tags", "--task", "multi-label")
     assert set(predicted(command, model, tags)[0]["prediction"].split("|")) == {"apple", "all"}
-    assert figures(command, model, tags)["f1"] > 0.95
+    assert metrics_of(command, model, tags)["f1"] > 0.95
     assert (
         "does not fit"
         in command("learn", "--model", model, "--train", tags, "--output", model, "--task", "regression").err
     )
     stars = write("stars.csv", Dataset.from_dict({"text": rows["text"][:], "label": [1.5] * 30 + [3] * 30 + [5] * 30}))
     model = learn(encoder, stars, "stars", "--task", "regression")
-    assert figures(command, model, stars)["loss"] < 0.3
+    assert metrics_of(command, model, stars)["loss"] < 0.3
     assert float(predicted(command, model, stars)[-1]["prediction"]) == pytest.approx(5, abs=1)
 
 
@@ -123,7 +123,7 @@ def test_class_folders_of_images_and_audio(command, learn, tmp_path, modality):
     AutoModel.from_config(config).save_pretrained(tmp_path / "encoder")
     processor.save_pretrained(tmp_path / "encoder")
     model = learn(learn(tmp_path / "encoder", tmp_path / "one", "model"), tmp_path / "two", "model")
-    assert figures(command, model, tmp_path / "test")["accuracy"] > 0.9
+    assert metrics_of(command, model, tmp_path / "test")["accuracy"] > 0.9
     assert len(predicted(command, model, tmp_path / "test")) == 16
 
 

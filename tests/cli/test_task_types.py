@@ -137,9 +137,7 @@ def test_tasks_that_would_train_nonsense_are_questioned(command, write, encoder,
 
 
 def test_a_tagger_takes_enough_steps_on_a_small_file(tmp_path):
-    epochs = [
-        training_arguments(training_values([]), Tagging(), tmp_path, str(tmp_path), rows) for rows in (250, 10**5)
-    ]
+    epochs = [training_arguments(training_values([]), Tagging, tmp_path, str(tmp_path), rows) for rows in (250, 10**5)]
     assert [args.num_train_epochs for args in epochs] == [10, 3]
 
 

@@ -37,7 +37,7 @@ class Sharding(IncrementalTrainer):
 
     def training_step(self, model, *args, **kwargs):
         assert any(isinstance(parameter, DTensor) for parameter in model.parameters())
-        if shutoff := self._task.protection.shutoff:
+        if shutoff := next((one.callback for one in self._task.strategies if hasattr(one, "callback")), None):
             held = sum(window.mask.numel() for weights, *_ in shutoff._held for window in weights._windows)
             assert held < 0.8 * sum(parameter.numel() for parameter in model.parameters())
         return super().training_step(model, *args, **kwargs)

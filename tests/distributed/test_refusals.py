@@ -7,7 +7,7 @@ import torch
 from accelerate import ParallelismConfig
 from transformers import Trainer
 
-from hf_incremental import FisherShutoffCallback, IncrementalError, IncrementalTrainer
+from hf_incremental import FisherShutoffCallback, IncrementalError, IncrementalTrainer, attach_ssfn_head
 from tests import tiny
 from tests.trainer.test_task_types import as_stock
 
@@ -38,8 +38,22 @@ def test_the_trainer_and_the_callback_refuse(make_trainer, monkeypatch, advice):
     with monkeypatch.context() as patch, pytest.raises(IncrementalError, match=advice):
         patch.setattr(*LAUNCHES[advice](stock), raising=False)
         callback.on_train_begin(stock.args, stock.state, stock.control)
-    with pytest.raises(IncrementalError, match=advice):
-        make_trainer(model, None, cls=Launched)
+    if advice != "CUDA_VISIBLE_DEVICES":
+        with pytest.raises(IncrementalError, match=advice):
+            make_trainer(model, None, cls=Launched)
+
+
+@pytest.mark.parametrize("ssfn", [False, True])
+def test_a_process_that_sees_two_gpus_uses_one(make_trainer, caplog, ssfn):
+    class SeesTwo(IncrementalTrainer):
+        def create_accelerator_and_postprocess(self):
+            super().create_accelerator_and_postprocess()
+            self.args._n_gpu = 2
+
+    model = attach_ssfn_head(tiny.classifier().base_model, width=32) if ssfn else tiny.classifier()
+    steps = make_trainer(model, tiny.rows(tiny.FIRST), cls=SeesTwo).train().global_step
+    assert (steps, tiny.accuracy(model, tiny.FIRST) > 0.9) == (0 if ssfn else 12, True)
+    assert "sees 2 GPUs" in caplog.text
 
 
 def test_processes_that_would_not_work_together_are_refused(make_trainer, monkeypatch):

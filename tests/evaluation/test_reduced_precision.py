@@ -3,7 +3,6 @@ import torch
 
 from hf_incremental.data import DatasetInputs
 from hf_incremental.tasks import reduced_precision, task_type
-from hf_incremental.tasks.reduced_precision import Answers
 from tests import tiny
 
 
@@ -15,7 +14,7 @@ def any_size(monkeypatch):
 
 def answers(model, threshold=None, allowed=True):
     rows = DatasetInputs(tiny.rows(tiny.FIRST + tiny.SECOND, 300), model, tiny.tokenizer())
-    return list(zip(*Answers(model, task_type(model), threshold, allowed)(rows), strict=True))
+    return list(zip(*task_type(model).answerer(threshold, allowed)(rows), strict=True))
 
 
 @pytest.mark.parametrize("problem", ["single_label_classification", "multi_label_classification"])
@@ -45,11 +44,12 @@ def test_little_work_is_never_in_reduced_precision():
 @pytest.mark.parametrize("problem", ["single_label_classification", "multi_label_classification"])
 @pytest.mark.parametrize("threshold", [None, 0.0, 0.3, 0.8, 1.0])
 def test_no_change_within_half_the_lead_alters_an_answer(problem, threshold):
-    kind, logits = task_type(tiny.classifier(num_labels=3, problem_type=problem)), torch.randn(2000, 3)
-    moved = logits + 0.49 * kind.leads(logits, threshold).clamp(max=5)[:, None] * torch.randn_like(logits).sign()
-    before, after = (
-        [set(one or "") for one in kind.answers(values, "abc", threshold)[0]] for values in (logits, moved)
+    kind, logits = (
+        task_type(tiny.classifier(id2label=dict(enumerate("abc")), problem_type=problem)),
+        torch.randn(2000, 3),
     )
+    moved = logits + 0.49 * kind.leads(logits, threshold).clamp(max=5)[:, None] * torch.randn_like(logits).sign()
+    before, after = ([set(one or "") for one in kind.answers(values, threshold)[0]] for values in (logits, moved))
     assert before == after
 
 

@@ -128,9 +128,9 @@ def test_rows_that_f1_scores_for_every_task_are_counted_once(source, rows):
     assert table["Measured on"][-1] == f"{rows} {source}"
 
 
-def test_a_regression_has_no_labels_and_shows_its_evaluation():
+def test_a_regression_shows_its_evaluation():
     history = [entry(None, evaluation={"loss": 0.25, "loss_before": 1.5, "rows": 30})]
-    regression = Report("model", {"method": "finetune", "task": "regression", "labels": ["LABEL_0"], "tasks": history})
+    regression = Report("model", {"method": "finetune", "task": "regression", "labels": [], "tasks": history})
     for text in (" ".join(as_text(regression).split()), Page(as_html(regression)).text):
         assert "regression, 1 task" in text and "1 100 0 1.5 0.25 30 evaluation rows" in text
         assert "needs rows set aside" in text and "--eval" not in text

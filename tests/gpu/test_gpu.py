@@ -106,7 +106,7 @@ def test_half_precision_learns_as_full_precision_does(make_trainer, name, precis
             options, config = {"processing_class": processor}, {} if name == "ssfn" else {"protect": "shutoff"}
             make_trainer(model, task, config, trainer_kwargs=options, use_cpu=False, num_train_epochs=6, **args).train()
         assert model.device.type == "cuda"
-        found.append([types.figures(model, task, processor) for task in rows])
+        found.append([types.metrics_of(model, task, processor) for task in rows])
     for full, half in zip(*found, strict=True):
         if "loss" in full:
             assert half["loss"] < 1.2 * full["loss"] + 0.1

@@ -30,17 +30,22 @@ class Repo:
     commits: dict[str, dict[str, bytes]] = field(default_factory=dict)
     branches: dict[str, str] = field(default_factory=dict)
     tags: dict[str, str] = field(default_factory=dict)
+    pulls: dict[str, str] = field(default_factory=dict)
+    descriptions: dict[str, str] = field(default_factory=dict)
 
-    def commit(self, changes, branch="main"):
+    def commit(self, changes, branch="main", pull=False):
         """None deletes a file."""
         files = self.commits.get(self.branches.get(branch), {}) | changes
         sha = hashlib.sha1(f"{id(self)} {len(self.commits)}".encode()).hexdigest()
         self.commits[sha] = {name: content for name, content in files.items() if content is not None}
-        self.branches[branch] = sha
+        if pull:
+            self.pulls[f"refs/pr/{len(self.pulls) + 1}"] = sha
+        else:
+            self.branches[branch] = sha
         return sha
 
     def resolve(self, revision):
-        sha = (self.branches | self.tags).get(revision, revision)
+        sha = (self.branches | self.tags | self.pulls).get(revision, revision)
         if sha not in self.commits:
             raise Refusal(404, "RevisionNotFound")
         return sha
@@ -76,6 +81,7 @@ class _Handler(BaseHTTPRequestHandler):
         hub, path = self.server, urlsplit(self.path).path
         self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         self.user = self.headers.get("Authorization", "").partition("Bearer hf_")[2]
+        self.pull = "create_pr=1" in urlsplit(self.path).query
         request = f"{self.command} {path}"
         hub.requests.append(request)
         fault = next((fault for pattern, fault in hub.faults.items() if re.search(pattern, request)), None)
@@ -132,7 +138,7 @@ class _Handler(BaseHTTPRequestHandler):
             raise Refusal(401, "RepoNotFound")
         if not repo:
             raise Refusal(404, "RepoNotFound")
-        if write and self.user not in repo.writers:
+        if write and not self.pull and self.user not in repo.writers:
             raise Refusal(403, "")
         return repo
 
@@ -161,7 +167,8 @@ class _Handler(BaseHTTPRequestHandler):
         return {"files": [described(file["path"]) for file in json.loads(self.body)["files"]]}
 
     def batch(self, name):
-        self.repo(name, write=True)
+        # The files of a pull request name no branch.
+        self.repo(name, write="ref" in json.loads(self.body))
         objects = json.loads(self.body)["objects"]
         return {
             "objects": [o | {"actions": {"upload": {"href": f"{self.server.url}/blobs/{o['oid']}"}}} for o in objects]
@@ -181,8 +188,11 @@ class _Handler(BaseHTTPRequestHandler):
             "lfsFile": lambda value: self.server.blobs[value["oid"]],
             "deletedFile": lambda value: None,
         }
-        sha = repo.commit({line["value"]["path"]: contents[line["key"]](line["value"]) for line in lines}, branch)
-        return {"commitUrl": f"{self.server.url}/{name}/commit/{sha}", "commitOid": sha}
+        changes = {line["value"]["path"]: contents[line["key"]](line["value"]) for line in lines}
+        sha, url = repo.commit(changes, branch, self.pull), f"{self.server.url}/{name}"
+        repo.descriptions[sha] = header["value"]["description"]
+        pull = {"pullRequestUrl": f"{url}/discussions/{len(repo.pulls)}"} if self.pull else {}
+        return {"commitUrl": f"{url}/commit/{sha}", "commitOid": sha} | pull
 
     def branch(self, name, branch):
         repo = self.repo(name, write=True)

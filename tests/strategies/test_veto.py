@@ -10,11 +10,12 @@ from transformers import BertTokenizer
 
 from hf_incremental import CheckpointError, retire_label
 from hf_incremental.checkpoint.locate import find_state
+from hf_incremental.checkpoint.state_files import check_contents
 from hf_incremental.head import find_head, head_inputs
 from hf_incremental.strategies.veto.channels import MODEL_TYPES, Channels, has_room
 from hf_incremental.strategies.veto.old_words import word_shares
 from hf_incremental.strategies.veto.word_scores import word_scores
-from hf_incremental.trainer.finetune import FinetuneTask
+from hf_incremental.trainer.task import Task
 from tests import tiny
 
 WORDS = ["".join(letters) for letters in product(ascii_lowercase, repeat=3)][:1200]
@@ -150,7 +151,7 @@ def test_more_rows_of_a_label_add_to_its_words(trainer_for):
 
 
 def test_finishing_twice_gives_the_same_weights(trainer_for, monkeypatch):
-    model, finish, results = stock(), FinetuneTask.finish, []
+    model, finish, results = stock(), Task.finish, []
 
     def twice(task):
         for _ in range(2):
@@ -158,7 +159,7 @@ def test_finishing_twice_gives_the_same_weights(trainer_for, monkeypatch):
             results.append(tiny.weights(model))
         return state
 
-    monkeypatch.setattr(FinetuneTask, "finish", twice)
+    monkeypatch.setattr(Task, "finish", twice)
     trainer_for(model, "topic", TOPIC).train()
     assert "veto.site" in find_state(model).statistics
     assert tiny.same_weights(*results)
@@ -179,7 +180,7 @@ def test_an_unsound_veto_is_refused(trainer_for):
     model = stock()
     trainer_for(model, "topic", TOPIC).train()
     state = find_state(model)
-    state.check_contents(model, "here")
+    check_contents(state, model, "here")
     changes = {
         "recalled": torch.tensor([0, 7]),
         "veto.site": state.statistics["veto.site"] + 48,
@@ -188,4 +189,4 @@ def test_an_unsound_veto_is_refused(trainer_for):
     }
     for name, values in changes.items():
         with pytest.raises(CheckpointError, match=name.partition(".")[0]):
-            replace(state, statistics=state.statistics | {name: values}).check_contents(model, "here")
+            check_contents(replace(state, statistics=state.statistics | {name: values}), model, "here")

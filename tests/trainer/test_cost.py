@@ -35,7 +35,8 @@ def test_predictions_keep_the_order_of_the_rows(make_trainer, first_task, monkey
     metrics = {"compute_metrics": lambda output: given.append(output) or {}}
     trainer, seen = make_trainer(model, None, trainer_kwargs=metrics), passes(model)
     output = trainer.predict(rows)
-    assert (max(len(mask) for _, mask in seen) > trainer.args.per_device_eval_batch_size) == (sorted_rows > 8)
+    assert max(len(mask) for _, mask in seen) == min(sorted_rows, trainer.args.per_device_eval_batch_size)
+    assert (sum(int((mask == 0).sum()) for _, mask in seen) < 50) == (sorted_rows > 8)
     expected, ids = tiny.logits(model, rows), torch.tensor([model.config.label2id[name] for name in rows["label"]])
     for found in (output, *given):
         np.testing.assert_allclose(found.predictions, expected, atol=1e-4)

@@ -13,11 +13,10 @@ from transformers import Seq2SeqTrainer, Seq2SeqTrainingArguments, Trainer
 from hf_incremental import DataError, IncrementalConfig, IncrementalTrainerMixin, compute_fisher
 from hf_incremental.checkpoint.locate import attached
 from hf_incremental.tasks import task_type
-from hf_incremental.tasks.texts import tokenized
 from tests import tiny
 from tests.conftest import _trainer
 from tests.tiny import FIRST, SECOND
-from tests.trainer.test_task_types import figures
+from tests.trainer.test_task_types import metrics_of
 
 AUTO = {
     "gpt2": transformers.AutoModelForCausalLM,
@@ -43,7 +42,7 @@ def texts(topics, seed=0, count=40):
 
 
 def loss(model, topics):
-    return figures(model, texts(topics, seed=9), tokenizer())["loss"]
+    return metrics_of(model, texts(topics, seed=9), tokenizer())["loss"]
 
 
 @pytest.fixture
@@ -51,7 +50,7 @@ def train(make_trainer):
     def run(model, rows, config=None, cls=None, **args):
         options, kinds = {"processing_class": tokenizer()}, {"cls": cls} if cls else {}
         if cls is Trainer:
-            rows, options["data_collator"] = tokenized(task_type(model), rows, model, tokenizer(), None)
+            rows, options["data_collator"] = task_type(model).tokenized(rows, tokenizer())
         trainer = make_trainer(model, rows, config, trainer_kwargs=options, **kinds, **{"num_train_epochs": 6} | args)
         trainer.train()
         return trainer

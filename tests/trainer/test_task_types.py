@@ -15,19 +15,20 @@ from transformers import AutoConfig, DataCollatorForTokenClassification, Trainer
 
 from hf_incremental import DataError, add_labels
 from hf_incremental.checkpoint.locate import attached
-from hf_incremental.tasks import labelled, rows_of
+from hf_incremental.data import Inference
+from hf_incremental.tasks import task_type
 from tests import tiny
 from tests.tiny import FIRST, SECOND, WORDS
 
 
-def figures(model, rows, processor=None):
-    found = labelled(model, rows_of(model, rows, processor or tiny.tokenizer()))
-    return found.kind.measure(found.outcomes(model), found.targets)
+def metrics_of(model, rows, processor=None):
+    found = task_type(model).encode(rows, processor or tiny.tokenizer())
+    return found.task_type.measure(found.predictions(Inference(model)), found.targets)
 
 
 def as_stock(model, rows, processor=None):
     """Model inputs and label ids, as a stock `Trainer` needs them."""
-    found = labelled(model, rows_of(model, rows, processor or tiny.tokenizer()))
+    found = task_type(model).encode(rows, processor or tiny.tokenizer())
     batches = (found.batch([row]) for row in range(len(found)))
     return [{key: value[0].tolist() for key, value in batch.items() if key != "attention_mask"} for batch in batches]
 
@@ -63,8 +64,8 @@ def test_multi_label(two_tasks):
     model = tiny.classifier(problem_type="multi_label_classification")
     ours, stock = two_tasks(model, with_two_topics(FIRST), with_two_topics(SECOND), num_train_epochs=6)
     old, new = with_two_topics(FIRST, 1), with_two_topics(SECOND, 1)
-    assert figures(ours, old)["f1"] > max(0.9, figures(stock, old)["f1"] + 0.2)
-    assert figures(ours, new)["f1"] > 0.9
+    assert metrics_of(ours, old)["f1"] > max(0.9, metrics_of(stock, old)["f1"] + 0.2)
+    assert metrics_of(ours, new)["f1"] > 0.9
 
 
 def test_multi_label_keeps_old_labels_of_which_it_has_no_rows(make_trainer):
@@ -73,7 +74,7 @@ def test_multi_label_keeps_old_labels_of_which_it_has_no_rows(make_trainer):
     mixed = with_two_topics(["apple", "drum"])
     new = mixed.map(lambda row: {"label": [label for label in row["label"] if label == "drum"]})
     make_trainer(model, new, {"replay": "none"}, num_train_epochs=4).train()
-    assert figures(model, Dataset.from_dict({"text": ["applea applec appleb"], "label": [["apple"]]}))["f1"] == 1
+    assert metrics_of(model, Dataset.from_dict({"text": ["applea applec appleb"], "label": [["apple"]]}))["f1"] == 1
 
 
 def scored(topics, seed=0):
@@ -86,8 +87,8 @@ def test_regression(two_tasks, config, share):
     ours, stock = two_tasks(
         tiny.classifier(num_labels=1), scored(FIRST), scored(SECOND), config=config, num_train_epochs=5
     )
-    assert figures(ours, scored(FIRST, 1))["loss"] < figures(stock, scored(FIRST, 1))["loss"] * share
-    assert figures(ours, scored(SECOND, 1))["loss"] < 0.5
+    assert metrics_of(ours, scored(FIRST, 1))["loss"] < metrics_of(stock, scored(FIRST, 1))["loss"] * share
+    assert metrics_of(ours, scored(SECOND, 1))["loss"] < 0.5
     assert len(attached(ours).replay or ()) == config.get("replay_rows", 0)
 
 
@@ -98,7 +99,7 @@ def paired(topics, seed=0):
 
 def test_sentence_pairs(two_tasks):
     ours, stock = two_tasks(tiny.classifier(), paired(FIRST), paired(SECOND), num_train_epochs=6)
-    assert figures(ours, paired(FIRST, 1))["accuracy"] > figures(stock, paired(FIRST, 1))["accuracy"] + 0.2
+    assert metrics_of(ours, paired(FIRST, 1))["accuracy"] > metrics_of(stock, paired(FIRST, 1))["accuracy"] + 0.2
 
 
 def tagged(types, seed=0):
@@ -121,7 +122,7 @@ def test_a_tagger_keeps_entities_that_new_rows_call_outside(two_tasks, config):
         model, tagged(FIRST), tagged(SECOND, 1), collator=collator, config=config, num_train_epochs=6
     )
     everything = tagged(FIRST + SECOND, 2)
-    assert figures(ours, everything)["f1"] > max(0.95, figures(stock, everything)["f1"] + 0.2)
+    assert metrics_of(ours, everything)["f1"] > max(0.95, metrics_of(stock, everything)["f1"] + 0.2)
 
 
 def test_a_tagger_takes_tokenized_rows_with_ids_and_padding(make_trainer):
@@ -131,7 +132,7 @@ def test_a_tagger_takes_tokenized_rows_with_ids_and_padding(make_trainer):
     for types in (FIRST, SECOND):
         rows = Dataset.from_dict(dict(collator(as_stock(model, tagged(types, len(types))))))
         make_trainer(model, rows, trainer_kwargs={"data_collator": collator}, num_train_epochs=6).train()
-    assert figures(model, tagged(FIRST + SECOND, 2))["f1"] > 0.95
+    assert metrics_of(model, tagged(FIRST + SECOND, 2))["f1"] > 0.95
 
 
 def pictures(colours, seed=0):
@@ -157,8 +158,8 @@ def image_model(kind):
 def test_images(two_tasks, kind):
     (model, processor), old, new = image_model(kind), ["red", "green"], ["blue", "grey"]
     ours, stock = two_tasks(model, pictures(old), pictures(new), processor, num_train_epochs=10, learning_rate=1e-2)
-    assert figures(ours, pictures(old + new, 1), processor)["accuracy"] > 0.95
-    assert figures(stock, pictures(old, 1), processor)["accuracy"] < 0.9
+    assert metrics_of(ours, pictures(old + new, 1), processor)["accuracy"] > 0.95
+    assert metrics_of(stock, pictures(old, 1), processor)["accuracy"] < 0.9
     stored = attached(ours).replay
     assert "pixel_values" not in stored.column_names
     assert Picture.open(io.BytesIO(stored[0]["image"])).size == (16, 16)
@@ -222,8 +223,8 @@ def test_audio(make_trainer):
     make_trainer(
         stock, as_stock(stock, tones(new), processor), cls=Trainer, trainer_kwargs=options, num_train_epochs=25
     ).train()
-    assert figures(model, tones(old + new, 1), processor)["accuracy"] > 0.9
-    assert figures(stock, tones(old, 1), processor)["accuracy"] < 0.7
+    assert metrics_of(model, tones(old + new, 1), processor)["accuracy"] > 0.9
+    assert metrics_of(stock, tones(old, 1), processor)["accuracy"] < 0.7
     assert attached(model).replay[0]["audio"].startswith(b"RIFF")
 
 
@@ -259,7 +260,7 @@ def test_a_stock_regression_is_protected(from_stock, make_trainer, caplog):
     ours, stock = from_stock(tiny.classifier(num_labels=1), scored(FIRST))
     make_trainer(ours, scored(["drum"]), num_train_epochs=8).train()
     make_trainer(stock, as_stock(stock, scored(["drum"])), cls=Trainer, num_train_epochs=8).train()
-    assert figures(ours, scored(FIRST, 1))["loss"] < figures(stock, scored(FIRST, 1))["loss"] / 4
+    assert metrics_of(ours, scored(FIRST, 1))["loss"] < metrics_of(stock, scored(FIRST, 1))["loss"] / 4
     assert "none of its old rows" in caplog.text
 
 
@@ -267,16 +268,17 @@ def test_a_stock_multi_label_model_does_not_give_new_labels_to_old_rows(from_sto
     model = tiny.classifier(problem_type="multi_label_classification", id2label=dict(enumerate(FIRST)))
     ours = from_stock(model, with_two_topics(FIRST))[0]
     make_trainer(ours, with_two_topics(SECOND), num_train_epochs=4).train()
-    assert figures(ours, with_two_topics(FIRST, 1))["f1"] > 0.85
+    assert metrics_of(ours, with_two_topics(FIRST, 1))["f1"] > 0.85
 
 
 def test_one_stray_tag_does_not_erase_its_type(from_stock, make_trainer, caplog):
     names = ["O", *(f"B-{topic}" for topic in FIRST)]
-    model = transformers.AutoModelForTokenClassification.from_config(tiny.config(id2label=dict(enumerate(names))))
+    config = tiny.config(id2label=dict(enumerate(names)), hidden_dropout_prob=0, attention_probs_dropout_prob=0)
+    model = transformers.AutoModelForTokenClassification.from_config(config)
     ours = from_stock(model, tagged(FIRST), data_collator=DataCollatorForTokenClassification(tiny.tokenizer()))[0]
     new = tagged(SECOND, 1).add_item({"tokens": ["applea", "the", "a"], "ner_tags": ["B-apple", "O", "O"]})
     make_trainer(ours, new, num_train_epochs=6).train()
-    assert figures(ours, tagged(FIRST + SECOND, 2))["f1"] > 0.95
+    assert metrics_of(ours, tagged(FIRST + SECOND, 2))["f1"] > 0.95
     assert "tag 'apple' less often" in caplog.text
 
 
@@ -298,13 +300,13 @@ def test_token_ids_take_their_names_from_the_words_class_label(make_trainer):
             }
         )
         make_trainer(model, rows, num_train_epochs=6).train()
-    assert figures(model, tagged(FIRST + SECOND, 2))["f1"] > 0.95
+    assert metrics_of(model, tagged(FIRST + SECOND, 2))["f1"] > 0.95
 
 
 def test_a_byte_level_tokenizer_sees_the_spaces_between_words():
     tokenizer = transformers.GPT2Tokenizer({"a": 0, "b": 1, "Ġ": 2, "<|endoftext|>": 3}, [], pad_token="<|endoftext|>")
     model = transformers.AutoModelForTokenClassification.from_config(tiny.config())
-    rows = rows_of(model, [{"tokens": ["ab", "b"]}], tokenizer)
+    rows = task_type(model).inputs([{"tokens": ["ab", "b"]}], tokenizer)
     assert rows.batch([0])["input_ids"].tolist() == [tokenizer("ab b")["input_ids"]]
 
 

@@ -7,8 +7,8 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 from hf_incremental.evaluation.transfer import (
+    HELD_OUT,
     MEASURES,
-    SET_ASIDE,
     Score,
     accuracy_matrix,
     gains,
@@ -21,7 +21,7 @@ ABSENT = "-"
 # How far another device or precision may move a score, relatively.
 JITTER = 0.005
 ROWS_BY_LABEL = "With each task, give such rows of the old and the new data as --eval, or as eval_dataset in Python."
-ROWS_SET_ASIDE = (
+ROWS_HELD_OUT = (
     "Without labels, evaluation rows belong to no task and are only scored together. Each task's own score needs rows "
     "set aside, which takes fine-tuning with replay."
 )
@@ -50,8 +50,7 @@ class Report:
     def __init__(self, name: str, manifest: Mapping[str, Any]) -> None:
         self.name, self._manifest, self.history = name, manifest, manifest["tasks"]
         self.measure, self.scores = measure_of(self.history), recorded_scores(self.history)
-        # A regression's outputs have names too.
-        self.labels = [] if manifest["task"] == "regression" else manifest["labels"]
+        self.labels = manifest["labels"]
         self.is_loss = self.measure == "loss" if self.measure else not self.labels
         self.measure_name = MEASURES.get(self.measure or "", "score")
         self.learned = range(1, len(self.history) + 1)
@@ -126,7 +125,7 @@ class Report:
     def notes(self) -> list[str]:
         """What failed or is missing, and what a reader could misread."""
         notes, last = [], self.scores.get(len(self.history), {})
-        advice = HOW_TO_MEASURE.format(ROWS_BY_LABEL if self.labels else ROWS_SET_ASIDE)
+        advice = HOW_TO_MEASURE.format(ROWS_BY_LABEL if self.labels else ROWS_HELD_OUT)
         limits = {number: entry.get("forgetting") or {} for number, entry in enumerate(self.history, 1)}
         if exceeded := [number for number, limit in limits.items() if limit.get("held") is False]:
             notes.append(f"The limit on forgetting was exceeded in {_tasks(exceeded)}.")
@@ -160,7 +159,7 @@ class Report:
         old = [(one.before, one.after) for task, one in row.items() if task < number and one.before is not None]
         before, after = map(fmean, zip(*old, strict=True)) if old else (None, None)
         # F1 scores every task on all evaluation rows.
-        shared = self.measure == "f1" and any(one.source != SET_ASIDE for one in row.values())
+        shared = self.measure == "f1" and any(one.source != HELD_OUT for one in row.values())
         rows = (max if shared else sum)(one.rows for one in row.values())
         evaluation = entry.get("evaluation", {})
         return {

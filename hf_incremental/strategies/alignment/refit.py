@@ -7,12 +7,14 @@ from torch import Tensor
 from torch.nn import functional
 
 from hf_incremental.strategies.alignment.statistics import LabelStatistics
+from hf_incremental.strategies.context import HeadLoss
 
 STEPS = 60
 DRAWS = 1024
 # In rows. Both act on whitened features, and pull toward the present head.
 LOGISTIC_RIDGE = 1.0
 SQUARES_RIDGE = 3.0
+DESCENT_STEPS, DESCENT_ROWS, DESCENT_RATE = 200, 512, 0.05
 
 
 @dataclass(frozen=True)
@@ -29,7 +31,7 @@ class WeightedFeatures:
 
 
 def drawn_features(statistics: LabelStatistics, seed: int) -> Tensor:
-    """Stand-ins for rows of one group, in opposite pairs, so that their mean is exact."""
+    """Features like those of one group, in opposite pairs, so that their mean is exact."""
     variances, axes = torch.linalg.eigh(statistics.scatter() / statistics.counts[0])
     noise = torch.randn(DRAWS, len(axes), generator=torch.Generator().manual_seed(seed))
     offsets = noise @ axes * variances.clamp(min=0).sqrt() @ axes.T
@@ -68,4 +70,29 @@ def least_squares_head(
     inputs = ((rows.features - centre) @ whiten).double()
     gram = inputs.T @ (weights * inputs) + SQUARES_RIDGE * torch.eye(len(whiten))
     step = torch.linalg.solve(gram, inputs.T @ (weights * errors).double()).T.float() @ whiten.T
+    return weight + step, bias + offset - step @ centre
+
+
+def descended_head(
+    rows: WeightedFeatures, positions: Tensor, weight: Tensor, bias: Tensor, seen: LabelStatistics, loss: HeadLoss
+) -> tuple[Tensor, Tensor]:
+    """Go on from a fitted head, under the user's own loss."""
+    centre, whiten, generator = seen.centre(), seen.whitening(), torch.Generator().manual_seed(0)
+    inputs, start = (rows.features - centre) @ whiten, functional.linear(rows.features, weight, bias)
+    change, offset = torch.zeros(len(weight), len(whiten)), torch.zeros_like(bias)
+    # Steps have the unit of the outputs. Those of the weights add up over all features.
+    rate, width = DESCENT_RATE * float(start.std(0, correction=0).mean()), len(whiten)
+    optimizer = torch.optim.Adam([{"params": [change], "lr": rate / width**0.5}, {"params": [offset], "lr": rate}])
+    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, DESCENT_STEPS)
+    for _ in range(DESCENT_STEPS):
+        some = rows.weights.multinomial(DESCENT_ROWS, True, generator=generator)
+        errors = loss(
+            start[some] + functional.linear(inputs[some], change, offset), rows.targets[some], positions[some]
+        )
+        change.grad, offset.grad = errors.T @ inputs[some], errors.sum(0)
+        optimizer.step()
+        # The fewer examples there are for each feature, the more of the change is chance.
+        change /= 1 + DESCENT_RATE * width / len(inputs)
+        schedule.step()
+    step = change @ whiten.T
     return weight + step, bias + offset - step @ centre

@@ -1,5 +1,7 @@
 """Fit the head to all labels at once, on features drawn from their statistics."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -15,19 +17,23 @@ WEIGHT_DECAY = 0.02
 TRUSTED_ROWS = 10
 # Among axes of equal variance, this decides and not the rounding errors.
 TIE_BREAK = 0.02
+BIAS_STEPS = 20
+Gradient = Callable[[Tensor, Tensor], Tensor]
+"""Of a loss in the logits, from those and the labels' ids. Its scale does not matter."""
 
 
 def aligned_head(
-    statistics: LabelStatistics, seed: int, has_bias: bool = True, steps: int = STEPS
+    statistics: LabelStatistics, seed: int, has_bias: bool = True, steps: int = STEPS, gradient: Gradient | None = None
 ) -> tuple[Tensor, Tensor]:
     """The weight and bias of a softmax regression over the labels' Gaussians.
 
     Unlike a linear discriminant, it sees in which directions each label spreads, and that decides between close
-    labels. A label without rows gets a logit that cannot win.
+    labels. A label without rows gets a logit that cannot win. A `gradient` takes the cross-entropy's place.
     """
     learned = statistics.counts > 0
     counts, centre = statistics.counts[learned], statistics.centre()
-    whiten = statistics.whitening()
+    whiten, prior = statistics.whitening(), (counts / counts.mean()).log()
+    errors_of, balance = _own_errors(gradient, learned, prior) if gradient else (_cross_entropy_errors, 0.0)
     # Along these axes the pooled residual is diagonal, so drawing from it needs no matrix product.
     residual = whiten.T @ statistics.residual @ whiten / counts.sum()
     axes = oriented(torch.linalg.eigh(residual + torch.linspace(0, TIE_BREAK, len(residual)).diag())[1].T).T
@@ -39,12 +45,14 @@ def aligned_head(
         counts,
         steps,
         torch.Generator().manual_seed(seed),
+        errors_of,
     )
     weight = torch.zeros_like(statistics.means)
     bias = torch.zeros_like(statistics.counts)
     weight[learned] = fitted @ basis.T
-    # Half of the log prior: frequent labels get the benefit of the doubt, and rare ones are not drowned.
-    bias[learned] = offset - weight[learned] @ centre + (counts / counts.mean()).log() / 2
+    # Half of the log prior: frequent labels get the benefit of the doubt, and rare ones are not drowned. A loss that
+    # evens the labels out by itself expects the whole of it.
+    bias[learned] = offset - weight[learned] @ centre + prior * (1 + balance) / 2
     weight, bias = silenced(weight, bias, learned)
     if has_bias:
         return weight, bias
@@ -52,11 +60,17 @@ def aligned_head(
 
 
 def _fit_softmax(
-    means: Tensor, directions: Tensor, noise: Tensor, counts: Tensor, steps: int, generator: torch.Generator
+    means: Tensor,
+    directions: Tensor,
+    noise: Tensor,
+    counts: Tensor,
+    steps: int,
+    generator: torch.Generator,
+    errors_of: Gradient,
 ) -> tuple[Tensor, Tensor]:
     labels, rank, width = directions.shape
-    draws = max(1, ROWS_PER_STEP // labels)
-    targets = torch.arange(labels).repeat_interleave(draws)
+    targets = _drawn_labels(labels)
+    draws = len(targets) // labels
     own_share = counts / (counts + TRUSTED_ROWS)
     # The fewer rows a label has for each feature, the more of its Gaussian is chance.
     decay = WEIGHT_DECAY * float(width / counts.mean()) ** 0.5 / labels
@@ -73,14 +87,44 @@ def _fit_softmax(
         spread = (torch.randn(labels, draws, rank, generator=generator) @ directions)[source]
         start = int(torch.randint(size, (), generator=generator))
         features = spread.add_(means[:, None]).addcmul_(pool[start : start + size].view_as(spread), noise).flatten(0, 1)
-        # The cross-entropy's gradient.
-        errors = linear(features, weight, bias).softmax(1)
-        errors[torch.arange(len(errors)), targets] -= 1
+        errors = errors_of(linear(features, weight, bias), targets)
         weight.grad = linear(errors.T, features.T).div_(len(errors)).add_(weight, alpha=2 * decay)
         bias.grad = errors.mean(0)
         optimizer.param_groups[0]["lr"] = LEARNING_RATE * (1 - step / steps)
         optimizer.step()
     return weight, bias
+
+
+def _cross_entropy_errors(logits: Tensor, labels: Tensor) -> Tensor:
+    errors = logits.softmax(1)
+    errors[torch.arange(len(errors)), labels] -= 1
+    return errors
+
+
+def _own_errors(gradient: Gradient, learned: Tensor, prior: Tensor) -> tuple[Gradient, float]:
+    """`gradient` over the `learned` outputs at the cross-entropy's scale, and how much of the log `prior` it undoes."""
+    ids, each = learned.nonzero()[:, 0], torch.arange(len(prior))
+
+    def raw(logits: Tensor, labels: Tensor) -> Tensor:
+        whole = (logits.mean(1, keepdim=True) - 20).repeat(1, len(learned)).index_copy_(1, ids, logits)
+        return gradient(whole, ids[labels])[:, ids]
+
+    # The logits that the loss likes best where each label has one example and nothing tells them apart.
+    liked = torch.zeros(len(each))
+    for _ in range(BIAS_STEPS):
+        found = raw(liked.expand(len(each), -1), each)
+        pull, push = -found.diagonal(), found.sum(0) - found.diagonal()
+        liked = liked + (pull.clamp(min=1e-12) / push.clamp(min=1e-12)).log().clamp(-4, 4) / 2
+    centred = prior - prior.mean()
+    balance = float((-(liked @ centred) / centred.square().sum().clamp(min=1e-6)).clamp(0, 1))
+    labels = _drawn_labels(len(each))
+    even = torch.zeros(len(labels), len(each)), labels
+    scale = _cross_entropy_errors(*even).abs().sum() / raw(*even).abs().sum().clamp(min=1e-30)
+    return lambda logits, labels: raw(logits, labels) * scale, balance
+
+
+def _drawn_labels(count: int) -> Tensor:
+    return torch.arange(count).repeat_interleave(max(1, ROWS_PER_STEP // count))
 
 
 def _constant_direction(statistics: LabelStatistics) -> Tensor:

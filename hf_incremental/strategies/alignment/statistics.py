@@ -8,6 +8,8 @@ from torch import Tensor
 from hf_incremental.backend.products import linear
 from hf_incremental.data.sampling import sampled
 
+POOLED = "pooled."
+"""The start of the stored names of one Gaussian of all examples' features, whatever their labels."""
 DIRECTIONS = 24
 SHRINKAGE = 0.3
 # At this many rows for each feature, the shrinkage is one higher.

@@ -4,6 +4,8 @@ import torch
 from torch import Tensor
 
 LIKELIEST = 64
+# Against `distill_weight`, whose default suits a classifier's features.
+DISTILL_SCALE = 1 / 3
 # How far below its sum a merged tag goes. Label smoothing could not bear infinity.
 _EXCLUDED = 20.0
 

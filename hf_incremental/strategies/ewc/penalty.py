@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from hf_incremental.backend.private import foreach
 from hf_incremental.backend.sharding import local, part_for
 from hf_incremental.strategies.fisher.importance import fitted_to
 
@@ -55,7 +56,7 @@ class ElasticPenalty:
             for parameter in parameters:
                 if parameter.grad is None:
                     parameter.grad = torch.zeros_like(parameter)
-            moves = torch._foreach_sub(weights, anchors)
+            moves = foreach("sub", weights, anchors)
             if scale is not None:
-                torch._foreach_mul_(moves, scale)
-            torch._foreach_addcmul_([local(parameter.grad) for parameter in parameters], moves, fisher, self.strength)
+                foreach("mul_", moves, scale)
+            foreach("addcmul_", [local(parameter.grad) for parameter in parameters], moves, fisher, value=self.strength)

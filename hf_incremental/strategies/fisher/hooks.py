@@ -1,8 +1,8 @@
-"""Take each row's gradient from a batched pass, at the operations where weights meet the rows.
+"""Per-sample gradient hooks: each row's gradient from a batched pass, taken where weights meet the rows.
 
 A weight here is a trainable parameter, or a tensor computed from parameters before it met the rows: a normalised
-kernel, or the position embeddings that a whole batch shares. Such an operation gets its weights detached, and a tap on
-its output. So autograd computes no weight gradients, and a parameter that it can still reach has a use with no rule.
+kernel, or the position embeddings that a whole batch shares. Such an operation gets its weights detached, and a hook
+on its output. So autograd computes no weight gradients, and a parameter that it still reaches has a use with no rule.
 """
 
 from collections import Counter, defaultdict
@@ -82,7 +82,7 @@ class PerSampleHooks(TorchFunctionMode):
         return function(*args, **kwargs)
 
     def confirmed(self, losses: Tensor) -> bool:
-        """Judge the taps that no earlier batch has. If one does not hold rows, the batch must be run again.
+        """Judge the hooks that no earlier batch has. If one does not hold rows, the batch must be run again.
 
         One row's loss gets NaN for a gradient, which must reach no other row's share of any output. That needs no
         tolerance and no copy of a weight, and it shows even where the true gradient has rounded to zero.

@@ -11,13 +11,14 @@ from hf_incremental.errors import IncrementalError
 CODES_PER_OCTAVE = 8
 _TOP = ".top"
 _RANKS = 2**15 - 1
+_GOLDEN = (5**0.5 - 1) / 2
 
 
 class Importance(Mapping[str, Tensor]):
     """Maps a parameter's name to its importance, decoded on demand. Zero stays exactly zero, and nothing else does."""
 
-    def __init__(self, tensors: dict[str, Tensor]) -> None:
-        self.tensors = tensors
+    def __init__(self, tensors: dict[str, Tensor], terms: int = 0) -> None:
+        self.tensors, self._terms = tensors, terms
 
     def __getitem__(self, name: str) -> Tensor:
         return self.levels(name)[self.tensors[name].int()]
@@ -29,7 +30,8 @@ class Importance(Mapping[str, Tensor]):
         return levels
 
     def only(self, names: Container[str]) -> "Importance":
-        return Importance({key: codes for key, codes in self.tensors.items() if key.removesuffix(_TOP) in names})
+        kept = {key: codes for key, codes in self.tensors.items() if key.removesuffix(_TOP) in names}
+        return Importance(kept, self._terms)
 
     def __contains__(self, name: object) -> bool:
         return name in self.tensors
@@ -45,7 +47,7 @@ class Importance(Mapping[str, Tensor]):
         tensors = dict(self.tensors)
         for name, values in fisher.items():
             tensors[name], tensors[name + _TOP] = self._codes_with(name, values)
-        return Importance(tensors)
+        return Importance(tensors, self._terms + 1)
 
     def _codes_with(self, name: str, values: Tensor) -> tuple[Tensor, Tensor]:
         rows = torch.atleast_1d(values)
@@ -58,8 +60,11 @@ class Importance(Mapping[str, Tensor]):
         used = ((rows.reshape(len(rows), -1).amax(1) != 0) | (codes.view(len(rows), -1).amax(1) != 0)).nonzero()[:, 0]
         total = levels.to(rows.device).index_select(0, codes[used].flatten().int()).add_(rows[used].flatten())
         is_zero = total == 0
+        # Rounding to the nearest would drop every term below 4% of the sum. So the point at which it rounds up goes
+        # evenly through its range from term to term, which is right on average.
+        offset = min(max((self._terms * _GOLDEN + 0.5) % 1, 0.001), 0.999)
         # Logarithms of zero and of subnormal numbers are slow.
-        steps = total.clamp_(min=1e-36).log2_().mul_(CODES_PER_OCTAVE).round_()
+        steps = total.clamp_(min=1e-36).log2_().mul_(CODES_PER_OCTAVE).add_(offset).floor_()
         top = steps.max() if len(steps) else steps.new_zeros(())
         found = steps.add_(255 - top).clamp_(min=1).masked_fill_(is_zero, 0).to(torch.uint8)
         codes[used] = found.view(len(used), *rows.shape[1:])

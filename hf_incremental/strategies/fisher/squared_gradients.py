@@ -53,7 +53,7 @@ def _add_batched(
 ) -> bool:
     """False, with `sums` back at zero, if the model turns out not to allow it."""
     first, *others = batchable_groups(model, rows, losses, positions) if batch_size > 1 else [list(positions)]
-    # The first batch takes a second backward pass, to check the taps, so it is kept small.
+    # The first batch takes a second backward pass, to check the hooks, so it is kept small.
     groups = [first[:_CHECKED_ROWS], first[_CHECKED_ROWS:], *others]
     verdicts: Verdicts = {}
     try:
@@ -69,7 +69,7 @@ def _add_batched(
 
 
 def _add_batch(losses: Losses, chosen: Tensor, batch: Batch, hooks: PerSampleHooks) -> bool:
-    """False if a tap proved to be in the wrong place, which the next try leaves out."""
+    """False if a hook proved to be in the wrong place, which the next try leaves out."""
     try:
         with hooks:
             # A copy, since `losses` may take the labels out and the batch may be needed again.

@@ -21,7 +21,15 @@ def border_points(candidates: Candidates, errors: int, farthest: int) -> Tensor:
 
 
 class BorderControl(Selection):
-    """Keeps `per_label` rows of each label or, as published, adds `top_k` pairs from all of each task's rows."""
+    """Keeps the examples with the largest errors, and the one farthest from each.
+
+    Args:
+        per_label: How many examples of each label are kept.
+        top_k: As published: add so many pairs from all of each task's examples, with no budget.
+
+    Example:
+        >>> buffer = ReplayBuffer(BorderControl(top_k=10))
+    """
 
     def __init__(self, per_label: int = DEFAULT_REPLAY_PER_LABEL, top_k: int | None = None) -> None:
         super().__init__(per_label)

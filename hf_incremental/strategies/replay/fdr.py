@@ -17,7 +17,16 @@ def core_points(candidates: Candidates, count: int, seed: int) -> Tensor:
 
 
 class FractionalDataRetention(Selection):
-    """Keeps `per_label` rows of each label or, as published, adds `fraction` of each task's rows of each label."""
+    """Keeps the example nearest to each k-means centre of a label's features.
+
+    Args:
+        per_label: How many examples of each label are kept.
+        fraction: As published: add this share of each task's examples of each label, with no budget.
+        seed: For k-means.
+
+    Example:
+        >>> buffer = ReplayBuffer(FractionalDataRetention(per_label=10))
+    """
 
     def __init__(self, per_label: int = DEFAULT_REPLAY_PER_LABEL, fraction: float | None = None, seed: int = 0) -> None:
         super().__init__(per_label, seed)

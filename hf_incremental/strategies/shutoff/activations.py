@@ -1,7 +1,7 @@
 """How strongly the shut-off weights' inputs are activated in a step, which sets β."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from functools import partial
 from typing import Any, NamedTuple
@@ -13,7 +13,9 @@ from torch.utils.module_tracker import ModuleTracker
 from transformers.pytorch_utils import Conv1D
 
 from hf_incremental.architecture import unwrapped
+from hf_incremental.backend.private import version
 from hf_incremental.data.padding import IGNORED, MASK
+from hf_incremental.types import Model
 
 _CONVOLUTIONS = nn.Conv1d | nn.Conv2d | nn.Conv3d
 WATCHED = nn.Linear | Conv1D | _CONVOLUTIONS
@@ -33,7 +35,7 @@ def readers_of(layer: Any, mask: Tensor) -> Tensor:
 
 class _Input(NamedTuple):
     values: Tensor
-    version: int
+    version: int | None
     layers: list[int]
     """Those that read it one after another, as attention's projections do."""
 
@@ -44,8 +46,15 @@ class Activations:
     With small batches an accelerator waits for its kernels to be launched, so small inputs are summed many at once.
     """
 
-    def __init__(self, model: Any, readers: Mapping[str, Tensor], device: torch.device, hooks: ExitStack) -> None:
-        self.paused = False
+    def __init__(
+        self,
+        model: Model,
+        readers: Mapping[str, Tensor],
+        device: torch.device,
+        hooks: ExitStack,
+        is_paused: Callable[[], bool],
+    ) -> None:
+        self._is_paused = is_paused
         self._device = device
         shares = [counts.to(device) / counts.sum().to(device) for counts in readers.values()]
         self._shares = pad_sequence(shares, batch_first=True) if shares else torch.zeros(0, 0)
@@ -92,18 +101,19 @@ class Activations:
     @torch.compiler.disable
     def _watch(self, index: int, has_channels: bool, layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
         # Activation checkpointing runs a layer again in the backward pass.
-        if self.paused or not layer.training or _AUTOGRAD.is_bw:
+        if self._is_paused() or not layer.training or _AUTOGRAD.is_bw:
             return
         given, latest = inputs[0], self._latest
-        if latest and latest.values is given and latest.version == given._version:
+        if latest and latest.values is given and latest.version == version(given):
             latest.layers.append(index)
             return
         values = given.movedim(1, -1) if has_channels else given
-        self._latest = _Input(values, values._version, [index])
+        self._latest = _Input(values, version(values), [index])
         key = values.shape, self._weights_of(values, is_source=self._encoded in (None, given.data_ptr()))
         self._waiting[key].append(self._latest)
         if (
-            values.numel() > (_CPU_SMALL if values.is_cpu else _SMALL)
+            version(values) is None
+            or values.numel() > (_CPU_SMALL if values.is_cpu else _SMALL)
             or values.numel() * len(self._waiting[key]) > _WAITING
         ):
             self._add_up(key)
@@ -120,7 +130,7 @@ class Activations:
         else:
             torch.mv(values[0].T, weights, out=totals[0, 0])
         # An input that the model has overwritten meanwhile is left out, and its layers follow the others.
-        readers = [one.layers if one.values._version == one.version else [] for one in inputs]
+        readers = [one.layers if version(one.values) == one.version else [] for one in inputs]
         self._found[shape[-1], weights].append((readers, totals[:, 0]))
 
     def _weights_of(self, values: Tensor, is_source: bool) -> Tensor:

@@ -1,16 +1,18 @@
 """Fisher shut-off, hard or regularised, as a callback for any `Trainer`."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, distributed, nn
-from transformers import TrainerCallback
+from torch.optim import Optimizer
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from hf_incremental.backend.launches import refuse_other_launches
+from hf_incremental.backend.overrides import replaced
 from hf_incremental.backend.sharding import local, part_for, reshard
 from hf_incremental.config import DEFAULT_ALPHA, DEFAULT_SHARE, IncrementalConfig
 from hf_incremental.strategies.fisher.importance import Ranking, fitted_to
@@ -29,8 +31,16 @@ def adaptive_beta(alpha: float, activation: Tensor, patterns: Tensor) -> Tensor:
 class FisherShutoffCallback(TrainerCallback):
     """Holds the weights that matter most to earlier tasks near the values that they have when this is created.
 
-    `importance` is what `compute_fisher` returns; parameters that it leaves out, and outputs added to the head since,
-    train freely. `share`, `mode` and `alpha` are `IncrementalConfig`'s `shutoff_share`, `shutoff_mode` and `alpha`.
+    Args:
+        model: The model that a stock `Trainer` is about to train.
+        importance: What `compute_fisher` returns. Parameters that it leaves out, and outputs added since, train freely.
+        share: The share of the weights with any importance that are shut off.
+        mode: "hard" freezes them. "regularised" and "auto" pull them back after each step.
+        alpha: The strength of that pull-back.
+
+    Example:
+        >>> callback = FisherShutoffCallback(model, compute_fisher(model, old_rows, tokenizer), mode="hard")
+        >>> Trainer(model, args, train_dataset=new_rows, callbacks=[callback]).train()
     """
 
     def __init__(
@@ -53,8 +63,8 @@ class FisherShutoffCallback(TrainerCallback):
         self._activations: Activations | None = None
         self._layers: list[str] = []
         self._betas, self._scale = torch.zeros(0), torch.ones(())
-        self._args: Any = None
-        self._is_driven = False
+        self._args: TrainingArguments | None = None
+        self._is_driven, self._is_idle = False, lambda: False
         self.set_share(share)
 
     def set_share(self, share: float) -> None:
@@ -84,38 +94,53 @@ class FisherShutoffCallback(TrainerCallback):
         return {layer: shut[layer] / total[layer] for layer in total}
 
     @contextmanager
-    def driven(self, share_is_fixed: bool) -> Iterator[None]:
-        """For a trainer that enters this before it wraps the model, and calls `zero_gradients` before it clips."""
-        self._is_driven = True
-        try:
-            with ExitStack() as undo:
-                if share_is_fixed:
-                    self._freeze(undo)
-                yield
-        finally:
-            self.detach()
-            self._is_driven = False
+    def driven(self, share_is_fixed: bool, is_idle: Callable[[], bool]) -> Iterator[None]:
+        """For a trainer that enters this before it wraps the model, and calls `zero_gradients` before it clips. A pass
+        that `is_idle` does not enter β."""
+        with replaced(self, _is_driven=True, _is_idle=is_idle), ExitStack() as undo:
+            if share_is_fixed:
+                self._freeze(undo)
+            undo.callback(self.detach)
+            yield
 
-    def count_activations(self, counted: bool) -> None:
-        """Whether the passes from now on enter β."""
-        if self._activations:
-            self._activations.paused = not counted
+    def attach(self, args: TrainingArguments, share: float) -> None:
+        """Hold this share of the weights of the model as it is now wrapped, unless that is being done."""
+        if share != self.share:
+            self.set_share(share)
+        if self._args is None:
+            self._attach(args)
 
     @torch.no_grad()
     def zero_gradients(self) -> None:
         for held, parameters, _ in self._held if self.hard else ():
             held.zero([None if parameter.grad is None else local(parameter.grad) for parameter in parameters])
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
         refuse_other_launches(args)
         self._attach(args)
 
-    def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, optimizer: Any = None, **kwargs: Any) -> None:
+    def on_pre_optimizer_step(
+        self,
+        args: TrainingArguments,
+        state: TrainerState,
+        control: TrainerControl | None = None,
+        optimizer: Optimizer | None = None,
+        **kwargs: Any,
+    ) -> None:
         if scaler := getattr(optimizer, "scaler", None):
             self._scale = scaler.scale(torch.ones((), device=args.device))
 
     @torch.no_grad()
-    def on_optimizer_step(self, args: Any, state: Any, control: Any, optimizer: Any = None, **kwargs: Any) -> None:
+    def on_optimizer_step(
+        self,
+        args: TrainingArguments,
+        state: TrainerState,
+        control: TrainerControl | None = None,
+        optimizer: Optimizer | None = None,
+        **kwargs: Any,
+    ) -> None:
         if self._activations is None:
             # A zero gradient does not stop weight decay or momentum.
             for held, *_ in self._held:
@@ -135,7 +160,9 @@ class FisherShutoffCallback(TrainerCallback):
         for held, _, layers in self._held:
             held.pull(betas[layers], state.max_steps - state.global_step - 1)
 
-    def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_train_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
         self.detach()
 
     def detach(self) -> None:
@@ -159,7 +186,7 @@ class FisherShutoffCallback(TrainerCallback):
                 parameter.requires_grad_(False)
 
     @torch.no_grad()
-    def _attach(self, args: Any) -> None:
+    def _attach(self, args: TrainingArguments) -> None:
         self.detach()
         self._args = args
         reshard(self._model)
@@ -189,7 +216,7 @@ class FisherShutoffCallback(TrainerCallback):
             own = torch.tensor([numbers.get(layer, len(numbers)) for layer in layers], device=args.device)
             self._held.append((HeldWeights(list(map(local, parameters)), anchors, masks), list(parameters), own))
         if not self.hard:
-            self._activations = Activations(self._model, readers, args.device, self._hooks)
+            self._activations = Activations(self._model, readers, args.device, self._hooks, self._is_idle)
 
 
 def _zero(free: Tensor, parameter: Tensor) -> None:

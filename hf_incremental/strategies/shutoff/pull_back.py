@@ -8,6 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from hf_incremental.backend.private import foreach
+
 # Each tensor starts a new block of the one mask, so a block has one β.
 _BLOCK = 256
 # So many weights are handled at once. On a CPU their rates then stay in the cache.
@@ -108,13 +110,13 @@ class HeldWeights:
                 if self._lost_bits:
                     self._pull_and_round(window, steps_left // _ROUNDED_EVERY)
                 else:
-                    torch._foreach_lerp_(window.weights, window.anchors, window.scratch[0])
+                    foreach("lerp_", window.weights, window.anchors, window.scratch[0])
 
     def restore(self) -> None:
         """Eq. 8 with β = 1, which is exact in any precision."""
         with _copied(self._tables.values()):
             for window in self._windows:
-                torch._foreach_lerp_(window.weights, window.anchors, self._spread(window, window.mask))
+                foreach("lerp_", window.weights, window.anchors, self._spread(window, window.mask))
 
     def zero(self, gradients: Sequence[Tensor | None]) -> None:
         """Zero the shut-off weights' gradients."""
@@ -126,7 +128,7 @@ class HeldWeights:
                 if any(at in flat for at, _ in window.pieces):
                     pairs = zip(window.pieces, self._spread(window, window.mask ^ 1), strict=True)
                     found = [(flat[at][piece], free) for (at, piece), free in pairs if at in flat]
-                    torch._foreach_mul_(*map(list, zip(*found, strict=True)))
+                    foreach("mul_", *map(list, zip(*found, strict=True)))
 
     def _space(self, window: _Window, row: int = 0) -> Tensor:
         return self._scratch[row, : window.mask.numel()].view_as(window.mask)
@@ -144,8 +146,8 @@ class HeldWeights:
         """Rounding to the nearest would undo any move below half a unit in the last place. So the point at which it
         rounds up goes evenly through its range from turn to turn, which is right on average and needs no generator
         that the processes would have to share."""
-        torch._foreach_copy_(window.scratch[1], window.weights)
-        torch._foreach_copy_(window.scratch[2], window.anchors)
+        foreach("copy_", window.scratch[1], window.weights)
+        foreach("copy_", window.scratch[2], window.anchors)
         bits = self._space(window, 1).lerp_(self._space(window, 2), self._space(window)).view(torch.int32)
         bits.add_(int((turn * _GOLDEN + 0.5) % 1 * 2**self._lost_bits)).bitwise_and_(-(2**self._lost_bits))
-        torch._foreach_copy_(window.weights, window.scratch[1])
+        foreach("copy_", window.weights, window.scratch[1])

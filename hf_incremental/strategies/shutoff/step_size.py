@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import TrainerCallback
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from hf_incremental.config import check_range
 from hf_incremental.errors import IncrementalError
@@ -21,8 +21,13 @@ def step_size(squared_norm: Tensor, rows: int) -> Tensor:
 class StepSizeCallback(TrainerCallback):
     """Steps each linear layer by `factor` times η, in place of `learning_rate` and its schedule.
 
-    Φ is the layer's input in the step, with a 1 for its bias. The paper's loss is half the squared error, so a mean
-    squared error takes a `factor` of 0.5. Clipping comes first, and `max_grad_norm=0` turns it off.
+    Φ is the layer's input in the step, with a 1 for its bias. Clipping comes first, and `max_grad_norm=0` turns it off.
+
+    Args:
+        factor: The paper's loss is half the squared error, so a mean squared error takes 0.5.
+
+    Example:
+        >>> Trainer(network, TrainingArguments(optim="sgd", max_grad_norm=0), callbacks=[StepSizeCallback(0.5)])
     """
 
     def __init__(self, factor: float = 1.0) -> None:
@@ -33,13 +38,17 @@ class StepSizeCallback(TrainerCallback):
         self._hooks = ExitStack()
         self._inputs: dict[str, tuple[Tensor, int]] = {}
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
         self.detach()
         _check_descent(kwargs["optimizer"].optimizer, args.world_size)
         for name, layer in _trained_layers(kwargs["model"]).items():
             self._hooks.enter_context(layer.register_forward_pre_hook(partial(self._watch, name)))
 
-    def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_pre_optimizer_step(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
         self.sizes = {name: step_size(*sums) for name, sums in self._inputs.items()}
         self._inputs.clear()
         # Layers share the optimizer's groups, so each one's η goes into its gradient.
@@ -50,7 +59,9 @@ class StepSizeCallback(TrainerCallback):
         for group in kwargs["optimizer"].param_groups:
             group["lr"] = self.factor
 
-    def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_train_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
         self.detach()
 
     def detach(self) -> None:

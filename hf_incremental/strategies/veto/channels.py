@@ -11,8 +11,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedConfig
 
 from hf_incremental.head import inputs_of
+from hf_incremental.types import Model
 
 MODEL_TYPES = ("bert", "distilbert", "electra", "roberta")
 MAX_CHANNELS = 8
@@ -27,7 +29,7 @@ Forward = Callable[[], Tensor]
 """Runs the model on some texts, and returns the logits."""
 
 
-def has_room(model: Any) -> bool:
+def has_room(model: Model) -> bool:
     """Whether the model has a known layout, with weights that may be set exactly."""
     config = model.config
     if config.model_type not in MODEL_TYPES or getattr(config, "is_decoder", False):
@@ -39,20 +41,20 @@ def has_room(model: Any) -> bool:
     )
 
 
-def site_limits(config: Any) -> Tensor:
+def site_limits(config: PreTrainedConfig) -> Tensor:
     """What each entry of a site lies below."""
     heads, width = (config.num_attention_heads, config.hidden_size) if config.model_type in MODEL_TYPES else (0, 0)
     return torch.tensor([heads] + [width] * (1 + 3 * MAX_CHANNELS))
 
 
-def _all(model: Any, kind: type[nn.Module]) -> list[Any]:
+def _all(model: Model, kind: type[nn.Module]) -> list[Any]:
     return [module for module in model.modules() if isinstance(module, kind)]
 
 
 class Channels:
     """A `site` lists the attention head, the coordinate that all channels share, each one's own, and their units."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Model) -> None:
         *linears, self._pooler, self._head = _all(model, nn.Linear)
         self._query, _, self._value, self._output = linears[:4]
         self._writers = [*linears[3::_LINEARS], *linears[5::_LINEARS]]

@@ -2,13 +2,13 @@
 
 import random
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from hf_incremental.data import evaluating
+from hf_incremental.types import Model, Processor
 
 # Zipf's law, and the shares of single characters, which vocabularies do not list by frequency.
 RANK_OFFSET = 3
@@ -23,7 +23,7 @@ TEXT_WORDS = (2, 12)
 TYPICAL_SHARE = (0.1, 0.5)
 
 
-def word_shares(tokenizer: Any, size: int) -> Tensor:
+def word_shares(tokenizer: Processor, size: int) -> Tensor:
     """Each token's share of ordinary text, from its rank: vocabularies list frequent words first."""
     decoded = tokenizer.batch_decode([[token] for token in range(min(size, len(tokenizer)))], skip_special_tokens=True)
     pieces = [piece.strip().removeprefix("##") for piece in decoded]
@@ -36,7 +36,7 @@ def word_shares(tokenizer: Any, size: int) -> Tensor:
     return functional.normalize(shares, p=1, dim=0)
 
 
-def word_vectors(model: Any, shares: Tensor) -> Tensor:
+def word_vectors(model: Model, shares: Tensor) -> Tensor:
     weight = model.get_input_embeddings().weight.detach().cpu()
     return functional.normalize(weight - weight[shares > LEAST_SHARE].mean(0), dim=1)
 
@@ -50,7 +50,7 @@ class OldWords:
 
     @classmethod
     @torch.enable_grad()
-    def of(cls, model: Any, tokenizer: Any, labels: Tensor, seed: int) -> "OldWords":
+    def of(cls, model: Model, tokenizer: Processor, labels: Tensor, seed: int) -> "OldWords":
         table, frame = model.get_input_embeddings(), tokenizer("")["input_ids"]
         shares, generator = word_shares(tokenizer, len(table.weight)), torch.Generator().manual_seed(seed)
         words = shares.sqrt().multinomial(PROBES * PROBE_TOKENS, True, generator=generator).view(PROBES, -1)

@@ -7,7 +7,6 @@ channel for that. Training would blur the channels, so each task clears them fir
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,6 +18,7 @@ from hf_incremental.strategies.alignment.statistics import LabelStatistics
 from hf_incremental.strategies.veto.channels import Channels, Forward
 from hf_incremental.strategies.veto.old_words import LEAST_SHARE, word_vectors
 from hf_incremental.strategies.veto.word_scores import word_scores
+from hf_incremental.types import Model
 
 PREFIX = "veto."
 WEIGHT = 14.0
@@ -91,7 +91,7 @@ class Veto:
     def _scores(self, counts: Tensor, vectors: Tensor, text: Tensor) -> Tensor:
         return word_scores(counts, self.old, vectors).index_fill(0, text[[0, -1]], 0)
 
-    def calibrated(self, model: Any, texts: Sequence[Tensor], margins: Tensor) -> "Veto":
+    def calibrated(self, model: Model, texts: Sequence[Tensor], margins: Tensor) -> "Veto":
         """With the last channel's threshold set on counted `texts`, whose labels lead by `margins` without a veto."""
         vectors, bars = word_vectors(model, self.old), margins / WEIGHT
         for fold in range(FOLDS):
@@ -100,13 +100,13 @@ class Veto:
         threshold = bars.quantile(1 - ACCEPTED_SHARE).clamp(max=MAX_THRESHOLD)
         return replace(self, thresholds=torch.cat([self.thresholds[:-1], threshold[None]]))
 
-    def clear(self, model: Any, statistics: LabelStatistics) -> LabelStatistics:
+    def clear(self, model: Model, statistics: LabelStatistics) -> LabelStatistics:
         """Take the channels out of the model, and their units out of `statistics`."""
         used = torch.ones(len(statistics.residual)).index_fill(0, Channels(model).clear(self.site, len(self)), 0)
         return statistics.mapped(used.diag(), torch.zeros_like(used))
 
     @torch.no_grad()
-    def write(self, model: Any, texts: Sequence[Tensor], forward: Forward) -> None:
+    def write(self, model: Model, texts: Sequence[Tensor], forward: Forward) -> None:
         """Into a cleared model. `forward` runs it on `texts`, to measure how strongly the channels arrive."""
         vectors = word_vectors(model, self.old)
         scores = torch.stack([self._scores(counts, vectors, texts[0]) for counts in self.counts])

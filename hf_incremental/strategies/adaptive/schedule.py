@@ -1,13 +1,13 @@
-"""The paper's "ML-Ops": α and the shut-off share follow what the task forgets and what it gains."""
+"""The paper's "ML-Ops": how far one check moves α and the shut-off share."""
 
 from dataclasses import dataclass
+
+from hf_incremental.config import DEFAULT_SHARE
 
 # Where no limit is stated, the old rows' loss may rise by this share of what the new rows' loss has fallen.
 FAIR_PRICE = 0.25
 # Protection eases, whatever is forgotten, once the new rows' gain is below this share of its best.
 KEPT_GAIN = 0.9
-# Beside the replay of a language model, a stronger start costs much of the new task and saves little.
-LANGUAGE_START = 0.1
 # A stated limit is aimed at from below, since the rows that measure it are few.
 MARGIN = 0.7
 STRENGTH_STEP = 4.0
@@ -32,7 +32,7 @@ def fair_excess(forgotten: float, gain: float, best_gain: float) -> float:
 class Adaptation:
     strength: float = 1.0
     """The factor on α, or on EWC's λ."""
-    share: float = 0.5
+    share: float = DEFAULT_SHARE
 
     def after(self, excess: float) -> "Adaptation":
         """Both move by multiples, since the right values are not known to an order of magnitude."""

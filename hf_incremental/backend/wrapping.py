@@ -2,17 +2,18 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
 
-from transformers import TrainerCallback
+from transformers import Trainer
 
 from hf_incremental.backend.launches import refuse_other_launches
+from hf_incremental.backend.overrides import replaced
+from hf_incremental.backend.private import unprepare
 from hf_incremental.backend.sharding import WholeModel, is_sharded
 from hf_incremental.errors import IncrementalError
-from hf_incremental.trainer.tuning import replaced
+from hf_incremental.types import Model
 
 
-def refuse_unsupported_wrappers(trainer: Any) -> None:
+def refuse_unsupported_wrappers(trainer: Trainer) -> None:
     refuse_other_launches(trainer.args)
     fsdp = trainer.accelerator.is_fsdp2 and trainer.accelerator.state.fsdp_plugin
     if is_sharded(trainer.model) or (fsdp and fsdp.cpu_ram_efficient_loading):
@@ -24,17 +25,9 @@ def refuse_unsupported_wrappers(trainer: Any) -> None:
         raise IncrementalError("`split_batches` is not supported. Divide the batch size by the number of processes.")
 
 
-class _Parking(TrainerCallback):
-    def __init__(self, whole: WholeModel) -> None:
-        self._whole = whole
-
-    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._whole.park()
-
-
 @contextmanager
-def wrapping(trainer: Any) -> Iterator[None]:
-    """Let `Trainer` wrap the model anew, and undo that afterwards."""
+def wrapping(trainer: Trainer) -> Iterator[WholeModel | None]:
+    """Let `Trainer` wrap the model anew, and undo that afterwards. Gives the whole model if it is to be sharded."""
     model = trainer.model
     _unwrap(trainer, model)
     with ExitStack() as undo:
@@ -42,38 +35,25 @@ def wrapping(trainer: Any) -> Iterator[None]:
             # As long as DDP's wrapper lives, autograd expects the head to keep its size.
             undo.callback(trainer.accelerator.free_memory)
         undo.callback(_unwrap, trainer, model)
-        if trainer.accelerator.is_fsdp2:
-            undo.enter_context(_sharding(trainer))
-        yield
+        yield undo.enter_context(_sharding(trainer)) if trainer.accelerator.is_fsdp2 else None
 
 
-def _unwrap(trainer: Any, model: Any) -> None:
-    own_forward = vars(model).get("_original_forward")
-    trainer.accelerator.unwrap_model(model, keep_fp32_wrapper=False)
-    if own_forward:
-        # Accelerate also strips the wrapper that TRL had put there before it.
-        model.forward = own_forward
-    # After an evaluation or an earlier task, Accelerate would take the model for wrapped, and train it without DDP.
-    vars(model).pop("_is_accelerate_prepared", None)
+def _unwrap(trainer: Trainer, model: Model) -> None:
+    unprepare(trainer.accelerator, model)
     trainer.model = trainer.model_wrapped = trainer.callback_handler.model = model
 
 
 @contextmanager
-def _sharding(trainer: Any) -> Iterator[None]:
+def _sharding(trainer: Trainer) -> Iterator[WholeModel]:
     whole = WholeModel(trainer.model)
     given = [list(group["params"]) for group in trainer.optimizer.param_groups] if trainer.optimizer else []
-    trainer.add_callback(parking := _Parking(whole))
     try:
         plugin = trainer.accelerator.state.fsdp_plugin
         names = plugin.transformer_cls_names_to_wrap or _blocks(trainer.model)
-        with (
-            replaced(trainer, is_fsdp_enabled=True, _whole=whole),
-            replaced(plugin, transformer_cls_names_to_wrap=names),
-        ):
-            yield
+        with replaced(trainer, is_fsdp_enabled=True), replaced(plugin, transformer_cls_names_to_wrap=names):
+            yield whole
         whole.gather()
     finally:
-        trainer.remove_callback(parking)
         if optimizer := trainer.optimizer:
             # The shards are gone. A user's own optimizer gets its parameters back, for the next task.
             optimizer.state.clear()
@@ -82,7 +62,7 @@ def _sharding(trainer: Any) -> Iterator[None]:
         whole.restore()
 
 
-def _blocks(model: Any) -> list[str]:
+def _blocks(model: Model) -> list[str]:
     """The classes to shard one by one. Accelerate's own choice holds BERT's embeddings, which it then shards twice."""
     blocks = [module for module in model.modules() if type(module).__name__ in (model._no_split_modules or ())]
     embeddings = set(model.get_input_embeddings().parameters())

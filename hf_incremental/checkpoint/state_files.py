@@ -1,0 +1,114 @@
+"""Write a state's files, read them, and check them against a model."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from pathlib import Path
+
+from pyarrow import parquet
+from safetensors.torch import load, save_file
+
+from hf_incremental import __version__
+from hf_incremental.checkpoint import contents
+from hf_incremental.checkpoint.fingerprint import matches
+from hf_incremental.checkpoint.layout import (
+    ADAPTER_WEIGHTS,
+    FOLDER,
+    IMPORTANCE,
+    MANIFEST,
+    REPLAY,
+    STATISTICS,
+    WEIGHTS,
+    holds_adapter,
+)
+from hf_incremental.checkpoint.manifest import FORMAT_VERSION, checksum, file_checksum, parse_manifest, sealed
+from hf_incremental.checkpoint.reporting import reported
+from hf_incremental.data.labels import model_labels
+from hf_incremental.errors import CheckpointError
+from hf_incremental.head import find_head
+from hf_incremental.state import State
+from hf_incremental.types import Model
+
+_TENSOR_FILES = {IMPORTANCE: "importance", STATISTICS: "statistics"}
+_DESCRIBED = ("method", "task", "labels", "settings", "tasks", "fingerprint", "norms", "ssfn")
+
+
+def check_state(state: State, model: Model, source: str) -> None:
+    if not matches(model, state):
+        raise CheckpointError(
+            f"The incremental state {source} belongs to other weights than this model's. Load the model and the state "
+            "from one checkpoint, and an SSFN head or a regression without `num_labels`. To go on without the state, "
+            "set `incremental_state` to 'none'."
+        )
+    for index, (stored, present) in enumerate(zip(state.labels, model_labels(model), strict=False)):
+        if stored != present:
+            raise CheckpointError(
+                f"Output {index} was learned as {stored!r}, but the model calls it {present!r}. Leave its `id2label` "
+                "as it is: new labels are added from the rows."
+            )
+
+
+def check_contents(state: State, model: Model, place: str) -> None:
+    """For a state that was read: whether its tensors and rows fit the model."""
+    if state.method == "finetune":
+        with _unsound(place, MANIFEST):
+            contents.check_settings(state.settings)
+            contents.check_labels(state.task, state.labels, model)
+    with _unsound(place, IMPORTANCE):
+        contents.check_importance(state.importance, model)
+    with _unsound(place, STATISTICS):
+        contents.check_statistics(state.statistics)
+        if state.method == "finetune" and state.labels and state.statistics:
+            contents.check_label_statistics(state.statistics, len(state.labels), find_head(model).in_features)
+            contents.check_pseudo_rehearsal(state.statistics, len(state.labels), model)
+    if state.replay is not None:
+        with _unsound(place, REPLAY):
+            contents.check_rows(state.replay, state.task, state.labels, len(state.tasks), model)
+
+
+def write_state(state: State, model_folder: Path) -> None:
+    """`model_folder` holds the model's own files, and nothing else."""
+    files = [path.relative_to(model_folder).as_posix() for path in model_folder.rglob("*") if path.is_file()]
+    weights = model_folder / (ADAPTER_WEIGHTS if holds_adapter(model_folder) else WEIGHTS)
+    folder = model_folder / FOLDER
+    folder.mkdir()
+    for name, part in _TENSOR_FILES.items():
+        if tensors := getattr(state, part):
+            save_file(tensors, folder / name)
+    if state.replay is not None and len(state.replay):
+        parquet.write_table(state.replay.with_format("arrow")[:], folder / REPLAY)
+    manifest = {
+        "format_version": FORMAT_VERSION,
+        "written_by": f"hf_incremental {__version__}",
+        **{key: getattr(state, key) for key in ("id", *_DESCRIBED, "lineage")},
+        "files": sorted(files),
+        "weights_checksum": file_checksum(weights),
+        "checksums": {path.name: file_checksum(path) for path in sorted(folder.iterdir())},
+    }
+    (folder / MANIFEST).write_bytes(sealed(manifest))
+
+
+def read_state(fetch: Callable[[str], bytes], source: str) -> State:
+    """`fetch` gives the content of a file in the state's folder."""
+    manifest = parse_manifest(fetch(MANIFEST), f"{source}/{MANIFEST}")
+    state = State(**{key: manifest[key] for key in _DESCRIBED if key in manifest})
+    state.lineage = manifest["lineage"]
+    # Only these names are ever opened, whatever a manifest lists.
+    for name in manifest["checksums"].keys() & {REPLAY, *_TENSOR_FILES}:
+        content = fetch(name)
+        if checksum(content) != manifest["checksums"][name]:
+            raise CheckpointError(
+                f"{source}/{name} is truncated or altered: its checksum is not the manifest's. Copy it again."
+            )
+        with _unsound(source, name):
+            if name == REPLAY:
+                state.replay = contents.read_rows(content)
+            else:
+                setattr(state, _TENSOR_FILES[name], load(content))
+    return state
+
+
+def _unsound(place: str, name: str) -> AbstractContextManager[None]:
+    return reported(
+        f"{place}/{name} cannot be used",
+        "Ask its author for a sound checkpoint, or set `incremental_state` to 'none' to go on without the state.",
+    )

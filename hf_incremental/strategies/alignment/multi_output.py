@@ -1,0 +1,177 @@
+"""Alignment for a multi-label classifier or a regression, whose outputs do not compete with one another."""
+
+from abc import ABC, abstractmethod
+from collections import Counter
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from hf_incremental.data import Batch
+from hf_incremental.data.sampling import sampled
+from hf_incremental.head import find_head, head_values, set_head
+from hf_incremental.state import State
+from hf_incremental.strategies.alignment.growth import label_counts
+from hf_incremental.strategies.alignment.refit import (
+    WeightedFeatures,
+    descended_head,
+    drawn_features,
+    least_squares_head,
+    logistic_head,
+)
+from hf_incremental.strategies.alignment.statistics import CHUNK_ROWS, POOLED, LabelStatistics
+from hf_incremental.strategies.alignment.strategy import Alignment
+from hf_incremental.strategies.context import HeadLoss, TaskContext
+
+MIN_SHOWING_ROWS = 5
+NEVER = -20.0
+"""The logit of a label that has had no examples."""
+
+
+class _PooledAlignment(Alignment, ABC):
+    """The checkpoint holds one Gaussian of all examples' features."""
+
+    _initial: Tensor | None = None
+
+    @abstractmethod
+    def _previous(self, context: TaskContext, features: Tensor) -> Tensor:
+        """What the previous head makes of these, as targets."""
+
+    @abstractmethod
+    def _fit(
+        self, context: TaskContext, examples: WeightedFeatures, seen: LabelStatistics
+    ) -> tuple[Tensor, Tensor] | None: ...
+
+    @abstractmethod
+    def _counts(self, context: TaskContext) -> Tensor: ...
+
+    def _draws_features(self, context: TaskContext) -> bool:
+        return True
+
+    def _targets(self, context: TaskContext, positions: list[int]) -> Tensor:
+        targets = [context.training.targets[at] for at in positions]
+        return context.task_type.label_tensors(targets, context.examples.names, {})["labels"].view(len(targets), -1)
+
+    def before_task(self, context: TaskContext) -> None:
+        stored, new = _stored(context), len(context.new)
+        self._initial, self.previous_head = context.initial_features, head_values(context.model)
+        self._drawn = None
+        if stored.counts[0] and self._draws_features(context):
+            features = drawn_features(stored, context.args.seed)
+            weights = stored.counts.expand(len(features)) / len(features)
+            self._drawn = WeightedFeatures(features, self._previous(context, features), weights)
+        self.seen = _plus(stored, self._initial[:new])
+        # A model without a state has had at least as many examples again.
+        self.all_rows = float(self.seen.counts[0]) + new * (context.has_old and not stored.counts[0])
+        self._refit(context, list(range(len(self._initial))), self._initial, self._drawn, self.seen)
+        targets = self._targets(context, sampled(len(context.training), CHUNK_ROWS))
+        targets = torch.cat([targets, self._drawn.targets]) if self._drawn else targets
+        spreads = (
+            one.var(0, correction=0).mean() for one in (targets, self._previous(context, self._initial[:CHUNK_ROWS]))
+        )
+        self.loss_unit = float(max(spreads))
+
+    def finalize_model(self, context: TaskContext) -> None:
+        positions = context.head_positions or list(range(len(context.training)))
+        statistics, matrix, shift = self._statistics(context, positions)
+        drawn = self._drawn and replace(self._drawn, features=self._drawn.features @ matrix + shift)
+        features = context.trained_features(positions).features
+        self._refit(context, positions, features, drawn, statistics, context.head_loss())
+        if find_head(context.model).bias is not None:
+            (weight, bias), learned = head_values(context.model), self._counts(context) > 0
+            set_head(context.model, context.examples.names, weight * learned[:, None], bias.where(learned, NEVER))
+
+    def consolidate(self, context: TaskContext, state: State) -> None:
+        state.statistics |= context.statistics | {"counts": self._counts(context)}
+        if len(context.new):
+            statistics = self._statistics(context, list(range(len(context.training))))[0]
+            state.statistics |= {POOLED + key: value for key, value in statistics.tensors().items()}
+
+    def _statistics(self, context: TaskContext, positions: list[int]) -> tuple[LabelStatistics, Tensor, Tensor]:
+        """Of the old and the new examples as the trained model sees them, and the drift that led there."""
+        stored, features = _stored(context), context.trained_features(positions).features
+        drift = torch.eye(features.shape[1]), torch.zeros(features.shape[1])
+        if self._initial is not None and stored.counts[0]:
+            drift = stored.drift(self._initial[positions], features)
+        return _plus(stored.mapped(*drift), features[: sum(at < len(context.new) for at in positions)]), *drift
+
+    def _refit(
+        self,
+        context: TaskContext,
+        positions: list[int],
+        features: Tensor,
+        drawn: WeightedFeatures | None,
+        seen: LabelStatistics,
+        own_loss: HeadLoss | None = None,
+    ) -> None:
+        """`features` are those of the training examples at `positions`."""
+        if not context.config.realign_head or find_head(context.model).bias is None:
+            return
+        count, new = sum(at < len(context.new) for at in positions), len(context.new)
+        fresh = sampled(count, CHUNK_ROWS)
+        places = [*fresh, *range(count, len(positions))]
+        stored = [1.0 if drawn else context.replayed[at - new]["weight"] for at in positions[count:]]
+        weights, used = torch.tensor([new / len(fresh)] * len(fresh) + stored), [positions[at] for at in places]
+        examples = WeightedFeatures(features[places], self._targets(context, used), weights)
+        examples = examples + drawn if drawn else examples
+        if head := self._fit(context, examples, seen):
+            origins = functional.pad(torch.tensor(used), (0, len(examples.weights) - len(used)), value=-1)
+            head = descended_head(examples, origins, *head, seen, own_loss) if own_loss else head
+            set_head(context.model, context.examples.names, *head)
+
+
+class MultiLabelAlignment(_PooledAlignment):
+    def before_task(self, context: TaskContext) -> None:
+        # Where few real examples show an old label, they could only teach its absence.
+        real = context.new.targets + [record["label"] for record in context.replayed if record["task"]]
+        shown = Counter(label for target in real for label in target)
+        is_rare = torch.tensor([shown[name] < MIN_SHOWING_ROWS for name in context.examples.names])
+        self._unshown = is_rare & context.is_old
+        super().before_task(context)
+
+    def before_batch(self, context: TaskContext, batch: Batch) -> None:
+        if context.step:
+            batch["labels"] = self._targets(context, context.step.positions).to(batch["labels"], non_blocking=True)
+
+    def _targets(self, context: TaskContext, positions: list[int]) -> Tensor:
+        previous = self._previous(context, context.initial_features[positions])
+        return torch.where(self._unshown, previous, super()._targets(context, positions))
+
+    def _previous(self, context: TaskContext, features: Tensor) -> Tensor:
+        return functional.linear(features, *self.previous_head).sigmoid() * context.is_old
+
+    def _draws_features(self, context: TaskContext) -> bool:
+        """One Gaussian is too coarse for labels, so they have it only for want of replay examples."""
+        return not context.replayed
+
+    def _fit(self, context: TaskContext, examples: WeightedFeatures, seen: LabelStatistics) -> tuple[Tensor, Tensor]:
+        return logistic_head(examples, *head_values(context.model), seen)
+
+    def _counts(self, context: TaskContext) -> Tensor:
+        return label_counts(context)
+
+
+class RegressionAlignment(_PooledAlignment):
+    def _previous(self, context: TaskContext, features: Tensor) -> Tensor:
+        return functional.linear(features, *self.previous_head)
+
+    def _fit(
+        self, context: TaskContext, examples: WeightedFeatures, seen: LabelStatistics
+    ) -> tuple[Tensor, Tensor] | None:
+        # With nothing known of the old examples, a free fit could undo all that the head knew.
+        is_blind = context.has_old and not self._drawn
+        return None if is_blind else least_squares_head(examples, *head_values(context.model), seen)
+
+    def _counts(self, context: TaskContext) -> Tensor:
+        return torch.ones(len(context.examples.names))
+
+
+def _stored(context: TaskContext) -> LabelStatistics:
+    stored = {key.removeprefix(POOLED): value for key, value in context.statistics.items() if key.startswith(POOLED)}
+    empty = LabelStatistics.empty(find_head(context.model).in_features).grown(1)
+    return LabelStatistics.from_tensors(stored) if stored else empty
+
+
+def _plus(statistics: LabelStatistics, features: Tensor) -> LabelStatistics:
+    return statistics.add(features, torch.zeros(len(features), dtype=torch.long))

@@ -1,0 +1,1 @@
+"""Keep the running statistics of batch norms."""

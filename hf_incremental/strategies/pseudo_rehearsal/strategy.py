@@ -1,0 +1,132 @@
+"""What a model without old examples rehearses in their place."""
+
+import logging
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from hf_incremental.backend.distributed import on_main
+from hf_incremental.data import ListedInputs
+from hf_incremental.data.examples import Examples
+from hf_incremental.state import State
+from hf_incremental.strategies.alignment.statistics import LabelStatistics
+from hf_incremental.strategies.alignment.strategy import ClassifierAlignment, label_ids
+from hf_incremental.strategies.base import Strategy
+from hf_incremental.strategies.context import TaskContext
+from hf_incremental.strategies.distillation.language import REPLAY_PER_NEW_ROW
+from hf_incremental.strategies.pseudo_rehearsal.generation import random_texts
+from hf_incremental.strategies.pseudo_rehearsal.inversion import inverted_features
+from hf_incremental.strategies.replay.memory import PLACES_PER_HELD_ROW
+from hf_incremental.strategies.replay.schedule import replay_draws
+from hf_incremental.strategies.replay.strategy import MAX_HELD_ROWS
+
+logger = logging.getLogger(__name__)
+INVERTED = "recalled"
+"""Among the stored statistics: for each label, whether it is known mostly from model inversion."""
+# With so many examples in one task, it no longer is.
+KNOWN_ROWS = 100
+MIN_INVERTED_ROWS = 30
+RANDOM_ROWS = 256
+GENERATED_ROWS, GENERATED_TOKENS = (32, 256), (32, 128)
+
+
+class ModelInversion(Strategy):
+    """Gives the `alignment` statistics for a classifier's labels of which it has had no examples. List it first."""
+
+    def __init__(self, alignment: ClassifierAlignment) -> None:
+        self._alignment = alignment
+        self._inverted = torch.zeros(0, dtype=torch.long)
+        self.more: Callable[[], tuple[Tensor, Tensor]] | None = None
+        """Gives further features, and the model's labels for them."""
+
+    def unknown(self, context: TaskContext) -> Tensor:
+        """For each label, whether it has been learned, but is known mostly or only from inversion."""
+        stored = context.statistics.get(INVERTED, torch.zeros(0, dtype=torch.bool))
+        stored = functional.pad(stored, (0, len(context.is_old) - len(stored))).index_fill(0, self._inverted, True)
+        return stored & (self._shown(context) < KNOWN_ROWS)
+
+    def plan(self, context: TaskContext) -> None:
+        self._inverted = self._lacking(context).nonzero()[:, 0]
+
+    def before_task(self, context: TaskContext) -> None:
+        self._invert(context, self._lacking(context))
+
+    def consolidate(self, context: TaskContext, state: State) -> None:
+        if len(context.new):
+            # Where nothing was trained, the examples are old ones, and their labels need no inversion.
+            self._invert(context, self._lacking(context) & (self._shown(context) == 0))
+            state.statistics |= {INVERTED: unknown} if (unknown := self.unknown(context)).any() else {}
+
+    def _lacking(self, context: TaskContext) -> Tensor:
+        return context.is_old & (self._alignment.earlier(context).counts == 0)
+
+    def _shown(self, context: TaskContext) -> Tensor:
+        return label_ids(context)[: len(context.new)].bincount(minlength=len(context.is_old))
+
+    def _invert(self, context: TaskContext, lacking: Tensor) -> None:
+        if not lacking.any():
+            return
+        self._inverted = labels = lacking.nonzero()[:, 0]
+        logger.warning(
+            f"The model has no incremental state for {len(labels):,} labels, so they are kept by pseudo-rehearsal. "
+            "They can still lose to a new label: measure them on evaluation rows, and add any old rows that you still "
+            "have to the task."
+        )
+        features, ids = on_main(lambda: inverted_features(context.inference, context.new, labels, context.args.seed))
+        if self.more:
+            more, given = self.more()
+            features, ids = torch.cat([features, more[lacking[given]]]), torch.cat([ids, given[lacking[given]]])
+        # How many examples an old label had is unknown, so it counts as much as a new one.
+        count = max(len(context.new) / len(context.new.labels()), MIN_INVERTED_ROWS) * len(labels)
+        inverted = LabelStatistics.empty(features.shape[1]).add(features, ids).weighted(count / len(ids))
+        self._alignment.replace_earlier(self._alignment.earlier(context).beside(inverted))
+
+
+def random_examples(context: TaskContext, count: int = RANDOM_ROWS) -> Examples:
+    """Random tokens, with what the model makes of them as their targets."""
+    texts = random_texts(context.model, context.processor, count, context.args.seed)
+    inputs = ListedInputs(texts, context.examples.inputs.padding)
+    return Examples(context.task_type, inputs, [], []).self_labelled(context.inference)
+
+
+class RandomReplay(Strategy):
+    """For a model of which nothing is known that could be replayed. List it before the head grows."""
+
+    def before_task(self, context: TaskContext) -> None:
+        if not context.has_old or context.replayed or context.statistics.keys() - {"counts"}:
+            return
+        logger.warning(
+            "The model has had none of its old rows, so little protects what it knew. Measure that on evaluation "
+            "rows, and run `prepare` first on any old rows that you still have."
+        )
+        examples = random_examples(context)
+        context.replayed = examples.records(range(len(examples)))
+        context.replay_draws = replay_draws(len(context.new), len(examples))
+
+
+class GenerativeReplay(Strategy):
+    """A language model without stored examples samples some from itself. `generate` takes their number and length."""
+
+    settings = ("generated_rows",)
+
+    def __init__(self, generate: Callable[[TaskContext, int, int], Examples]) -> None:
+        self._generate = generate
+
+    def select_examples(self, context: TaskContext) -> None:
+        if not context.has_old or context.replayed:
+            return
+        args, new = context.args, context.examples
+        trained = args.max_steps * context.step_rows if args.max_steps > 0 else new.size * args.num_train_epochs
+        count = int(np.clip(REPLAY_PER_NEW_ROW * trained + MAX_HELD_ROWS, *GENERATED_ROWS))
+        examples = self._generate(context, count, int(np.clip(np.median(new.lengths), *GENERATED_TOKENS)))
+        if not len(examples):
+            logger.warning(
+                "The model has no stored rows and generates none, so nothing is replayed. Run `prepare` on a sample "
+                "of its old data first."
+            )
+        held = min(MAX_HELD_ROWS, len(examples) // PLACES_PER_HELD_ROW)
+        context.held_out = examples.records(range(held), held_out=True) + context.held_out
+        context.replayed = examples.records(range(held, len(examples)))

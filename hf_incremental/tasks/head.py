@@ -1,0 +1,97 @@
+"""What the task types share whose model ends in a head of named outputs."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from torch import nn
+
+from hf_incremental.architecture import is_ssfn
+from hf_incremental.data import DatasetInputs, ListedInputs
+from hf_incremental.data.examples import Examples
+from hf_incremental.data.labels import has_labels, in_order, labels_after, model_labels
+from hf_incremental.data.padding import Padding
+from hf_incremental.data.sampling import sampled
+from hf_incremental.errors import DataError, IncrementalError
+from hf_incremental.files.table import quoted
+from hf_incremental.head import displaced_labels, find_head
+from hf_incremental.strategies.context import TaskContext
+from hf_incremental.strategies.fisher.strategy import MAX_ROWS
+from hf_incremental.strategies.pseudo_rehearsal.strategy import random_examples
+from hf_incremental.tasks.base import TaskType
+from hf_incremental.tasks.label_ids import check_label_ids
+from hf_incremental.types import DatasetLike, Processor
+
+
+class HeadTask(TaskType):
+    has_head = has_labels = True
+    target_column = "label"
+
+    @property
+    def names(self) -> list[str]:
+        return model_labels(self.model)
+
+    @abstractmethod
+    def targets(self, inputs: DatasetInputs, names: Sequence[str]) -> list[Any]:
+        """Each example's target, with its labels spelled out. An integer is an id among `names`."""
+
+    def labelled(self, inputs: DatasetInputs) -> Examples:
+        return Examples(self, inputs, self.targets(inputs, self.names), self.names)
+
+    def output_layer(self) -> nn.Linear:
+        return find_head(self.model)
+
+    def encode(self, dataset: DatasetLike, processor: Processor | None) -> Examples:
+        return self.labelled(self.inputs(dataset, processor))
+
+    def training_examples(self, dataset: DatasetLike, context: TaskContext) -> Examples:
+        """Their `names` are those that the head is to have."""
+        if is_ssfn(self.model):
+            examples = self.encode(dataset, context.processor)
+            return replace(examples, names=[*self.names, *in_order(examples.labels().difference(self.names))])
+        find_head(self.model)
+        examples = super().training_examples(dataset, context)
+        inputs = examples.inputs
+        assert isinstance(inputs, DatasetInputs)
+        if examples.task_type.has_labels:
+            check_label_ids(examples, inputs, context)
+            is_named = displaced_labels(self.model) is not None
+            examples.names = labels_after(inputs, self.names, context.has_old, examples.labels(), is_named)
+        if examples.task_type.metric == "accuracy" and len(examples.names) < 2:
+            raise DataError(
+                f"All rows have the label {examples.names[0]!r}, and a first task needs at least two labels."
+            )
+        return examples
+
+    def old_examples(self, dataset: DatasetLike | None, context: TaskContext) -> Examples:
+        if is_ssfn(self.model):
+            raise IncrementalError("An SSFN head keeps all that it needs as it learns. There is nothing to prepare.")
+        if not context.has_old:
+            raise DataError("The model has learned nothing yet, so there is nothing to prepare. Teach it a task.")
+        if dataset is None:
+            return Examples(self, ListedInputs([], Padding.of(self.model, context.processor)), [], self.names)
+        if not has_labels(inputs := self.inputs(dataset, context.processor)):
+            return Examples(self, inputs, [], []).self_labelled(context.inference)
+        if unknown := (examples := self.labelled(inputs)).labels().difference(context.learned):
+            raise DataError(
+                f"The rows have labels that the model has not learned: {quoted(sorted(unknown), 5)}. Its own are "
+                f"{quoted(sorted(context.learned), 5)}. Prepare it on old rows only, with the labels spelled as it "
+                "spells them."
+            )
+        return examples
+
+    def evaluation_examples(self, dataset: DatasetLike, context: TaskContext) -> Examples | None:
+        inputs, names = self.inputs(dataset, context.processor), context.examples.names
+        return Examples(self, inputs, self.targets(inputs, names), names) if has_labels(inputs) else None
+
+    def target_problem(self, targets: Sequence[Any], labels: Sequence[str]) -> str | None:
+        if not all(isinstance(target, list) and list not in map(type, target) for target in targets):
+            return "not a list"
+        known = set(labels)
+        return None if all(known.issuperset(self.labels_of(one)) for one in targets) else "not one of the manifest's"
+
+    def _substitute(self, context: TaskContext) -> Examples:
+        """For the Fisher information of old examples that are gone."""
+        some = context.new.only(sampled(len(context.new), MAX_ROWS))
+        return some.self_labelled(context.inference) if len(some) else random_examples(context, MAX_ROWS)

@@ -1,0 +1,105 @@
+"""What the task types share that give one prediction for a whole text, image or recording."""
+
+from abc import abstractmethod
+from collections.abc import Iterable, Sequence
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from hf_incremental.architecture import is_a, is_ssfn, unwrapped
+from hf_incremental.config import IncrementalConfig
+from hf_incremental.data import Batch
+from hf_incremental.data.examples import Examples
+from hf_incremental.head import head_names
+from hf_incremental.ssfn.strategy import ClosedFormUpdate
+from hf_incremental.strategies.alignment.growth import HeadGrowth
+from hf_incremental.strategies.alignment.strategy import Alignment
+from hf_incremental.strategies.base import Strategy
+from hf_incremental.strategies.batch_norm.strategy import FrozenBatchNorm
+from hf_incremental.strategies.distillation.losses import Divergence
+from hf_incremental.strategies.distillation.strategy import FeatureDistillation, LogitDistillation
+from hf_incremental.strategies.fisher.strategy import FisherInformation
+from hf_incremental.strategies.replay.strategy import Replay
+from hf_incremental.tasks.head import HeadTask
+from hf_incremental.tasks.reduced_precision import Answers
+from hf_incremental.types import Model, Outputs
+
+_MODALITIES = ("Sequence", "Image", "Audio")
+
+
+def is_classifier(model: Model) -> bool:
+    """A class of the user's own counts as one, unless it extends a stock class for another task."""
+    classes = [one for one in type(unwrapped(model)).__mro__ if one.__module__.startswith("transformers.")]
+    is_own = type(unwrapped(model)) not in classes and not any("For" in one.__name__ for one in classes)
+    return is_own or is_a(model, tuple(f"For{modality}Classification" for modality in (*_MODALITIES, "Video")))
+
+
+def as_lists(labels: Sequence[Any]) -> list[list[Any]]:
+    return [label if isinstance(label, list) else [label] for label in labels]
+
+
+class SequenceTask(HeadTask):
+    auto_classes: ClassVar = tuple(f"AutoModelFor{modality}Classification" for modality in _MODALITIES)
+    pipeline = "{}-classification"
+    fits_ssfn = True
+
+    @classmethod
+    def matches(cls, model: Model) -> bool:
+        return is_classifier(model) and model.config.problem_type == cls.problem_type
+
+    @property
+    def peft_task(self) -> str | None:
+        return "SEQ_CLS" if self.model.main_input_name == "input_ids" else None
+
+    @abstractmethod
+    def answers(self, logits: Tensor, threshold: float | None = None) -> tuple[list[Any], list[Any] | None]:
+        """Each example's prediction, in the form of a target, and the scores of the predictions, if they have any."""
+
+    def leads(self, logits: Tensor, threshold: float | None) -> Tensor:
+        """How far each example's logits are from giving another answer. Any change alters a number."""
+        return logits.new_zeros(len(logits))
+
+    @abstractmethod
+    def _methods(self) -> tuple[Strategy, Alignment, Divergence]:
+        """What it rehearses without old examples, how its head is fitted, and how its logits are compared."""
+
+    def strategies(self, config: IncrementalConfig) -> list[Strategy]:
+        if is_ssfn(self.model):
+            return [ClosedFormUpdate(self.problem_type)]
+        rehearsal, alignment, divergence = self._methods()
+        distillation = {"features": FeatureDistillation(alignment), "logits": LogitDistillation(alignment, divergence)}
+        fisher = FisherInformation(self._substitute, exempt=head_names(self.model) if config.realign_head else ())
+        return [
+            Replay(per_label=self.has_labels, rest=self.sorts_batches),
+            fisher,
+            rehearsal,
+            HeadGrowth(self.problem_type),
+            FrozenBatchNorm(aligned=config.realign_head),
+            alignment,
+            *([distillation[config.distill]] if config.distill in distillation else []),
+            *self.regularisers(config, fisher),
+        ]
+
+    def predictions(self, outputs: Outputs, batch: Batch) -> list[Any]:
+        return self.answers(outputs["logits"].float().cpu())[0]
+
+    def pooled(self, states: Tensor, batch: Batch) -> Tensor:
+        """A decoder scores every position, and keeps its last token's."""
+        if states.ndim == 2:
+            return states
+        ids, padding = batch["input_ids"], self.model.config.pad_token_id
+        is_token = torch.ones_like(ids) if padding is None else ids != padding
+        last = (is_token * torch.arange(ids.shape[1], device=ids.device)).argmax(1)
+        return states[torch.arange(len(ids), device=ids.device), last]
+
+    def answerer(self, threshold: float | None, reduced_precision: bool) -> Answers:
+        def judged(batch: Batch) -> Iterable[tuple[Any, Any, float]]:
+            logits = self.outputs(self.model, batch)["logits"].float().cpu()
+            answers, scores = self.answers(logits, threshold)
+            return zip(answers, scores or [None] * len(answers), self.leads(logits, threshold).tolist(), strict=True)
+
+        return Answers(self.model, judged, reduced_precision and self.has_labels)
+
+    def fast_predictions(self, examples: Examples, reduced_precision: bool, description: str) -> list[Any]:
+        return [answer for answer, _ in self.answerer(None, reduced_precision)(examples.inputs, description)]

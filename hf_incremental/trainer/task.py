@@ -1,0 +1,138 @@
+"""One task: its examples and strategies, taken through their stages."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, replace
+from typing import cast
+
+from hf_incremental.architecture import is_ssfn
+from hf_incremental.backend.distributed import copy_from_main
+from hf_incremental.checkpoint.fingerprint import fingerprinted
+from hf_incremental.checkpoint.locate import attach, learned_labels
+from hf_incremental.data.encoding import cut_note
+from hf_incremental.data.examples import Examples
+from hf_incremental.errors import IncrementalError
+from hf_incremental.evaluation.history import abridged, metrics_of
+from hf_incremental.evaluation.retention import Retention
+from hf_incremental.state import State
+from hf_incremental.strategies.base import Strategy
+from hf_incremental.strategies.context import TaskContext
+from hf_incremental.strategies.replay.memory import still_valid
+from hf_incremental.tasks import TaskType
+from hf_incremental.trainer.agreement import check_same_task, same_state, same_weights
+from hf_incremental.trainer.safety import Snapshot
+from hf_incremental.types import DatasetLike
+
+logger = logging.getLogger(__name__)
+EvalDatasets = DatasetLike | Mapping[str, DatasetLike] | None
+
+
+class Task:
+    """Creating it leaves the model as it is."""
+
+    def __init__(self, context: TaskContext, examples: Examples, strategies: Sequence[Strategy]) -> None:
+        self.context, self.task_type, previous = context, cast(TaskType, examples.task_type), context.previous
+        if previous and previous.task != self.task_type.name:
+            raise IncrementalError(
+                f"The model's incremental state is for {previous.task}, and this task is {self.task_type.name}. Load "
+                "the model with the class that it was saved from, or set `incremental_state` to 'none'."
+            )
+        context.examples = context.new = examples
+        if previous and previous.replay and context.config.replay != "none":
+            context.replayed, context.held_out = still_valid(previous.replay.to_list(), examples)
+        self.strategies = [*self.task_type.strategies(context.config), *strategies]
+        self.is_ready = False
+        """Whether it has got as far as the training loop."""
+        self._snapshot: Snapshot | None = None
+
+    @property
+    def id(self) -> str:
+        """Tells this task's intermediate checkpoints from those that another left in the same folder."""
+        return f"{self.context.previous.id if self.context.previous else 'first'} {self.context.examples.digest.digest}"
+
+    def uses(self, hook: str) -> bool:
+        return any(getattr(type(strategy), hook) is not getattr(Strategy, hook) for strategy in self.strategies)
+
+    def select_examples(self) -> None:
+        for strategy in self.strategies:
+            strategy.select_examples(self.context)
+
+    def start(self, evaluation: EvalDatasets) -> None:
+        """Ready the model for the training loop."""
+        context = self.context
+        self._check()
+        self.select_examples()
+        self._retention = self._watch(evaluation, owner=0)
+        self._retention.measure_before()
+        self._snapshot = Snapshot(context.model)
+        context.held_out_set = self._retention.held_out_set
+        for strategy in self.strategies:
+            strategy.before_task(context)
+        self.is_ready = True
+
+    def finalize_model(self) -> None:
+        self.context.weights_changed()
+        for strategy in self.strategies:
+            strategy.finalize_model(self.context)
+        if self.uses("finalize_model"):
+            # Processors of different kinds may round differently.
+            copy_from_main(self.context.model.parameters())
+
+    def finish(self) -> dict[str, float]:
+        """Give the trained model its state, and return the task's metrics."""
+        model = self.context.model
+        if not all(parameter.sum().isfinite() or parameter.isfinite().all() for parameter in model.parameters()):
+            raise IncrementalError("Training has left NaN or infinite weights, so the task was not learned.")
+        # Batch norms have seen different examples, and a node may lack the best checkpoint.
+        same_weights(model)
+        self.finalize_model()
+        return self._record(self._consolidated(), self._retention)
+
+    def prepare(self, evaluation: EvalDatasets) -> dict[str, float]:
+        """The same for a model that has learned these examples elsewhere."""
+        self._check()
+        self.context.record["prepared"] = True
+        return self._record(self._consolidated(), self._watch(evaluation, owner=self.context.number))
+
+    def undo(self) -> None:
+        if self._snapshot:
+            self._snapshot.restore()
+            self.context.model.zero_grad()
+            attach(self.context.model, self.context.previous)
+
+    def _check(self) -> None:
+        context = self.context
+        check_same_task(context.previous, context.examples)
+        read = [name for strategy in self.strategies for name in strategy.settings]
+        if unused := context.config.unused(read + ["sort_batches"] * self.task_type.sorts_batches):
+            logger.warning(f"With this method and `protect`, these settings have no effect: {', '.join(unused)}.")
+        for note in cut_note(context.examples.inputs.cut):
+            logger.warning(note)
+
+    def _watch(self, evaluation: EvalDatasets, owner: int) -> Retention:
+        context, history = self.context, self.context.previous.tasks if self.context.previous else []
+        parts = [
+            part
+            for part in (evaluation.values() if isinstance(evaluation, Mapping) else [evaluation])
+            if part is not None
+        ]
+        found = [self.task_type.evaluation_examples(part, context) for part in parts]
+        known = history, context.learned, owner, context.has_old
+        examples = context.examples, [part for part in found if part is not None], (context.replayed, context.held_out)
+        return Retention(context.inference, context.config, *known, *examples)
+
+    def _consolidated(self) -> State:
+        context, tasks = self.context, self.context.previous.tasks if self.context.previous else []
+        state = State("finetune", self.task_type.name, self.task_type.names, asdict(context.config), tasks)
+        for strategy in self.strategies:
+            strategy.consolidate(context, state)
+        # An SSFN head's statistics are large, and the same on every process already.
+        return fingerprinted(state if is_ssfn(context.model) else same_state(state), context.model)
+
+    def _record(self, state: State, retention: Retention) -> dict[str, float]:
+        context = self.context
+        record = {"rows": context.examples.size, "digest": context.examples.digest.digest} | context.record
+        record |= {"world_size": context.args.world_size, "replay_rows": len(state.replay or ())}
+        history = [*map(abridged, state.tasks), record | retention.result(learned_labels(context.model, state))]
+        attach(context.model, replace(state, tasks=history))
+        return metrics_of(history)

@@ -1,0 +1,44 @@
+"""A push that is proposed, and changes no branch."""
+
+import pytest
+
+from hf_incremental import CheckpointError
+from hf_incremental.checkpoint.locate import read_manifest
+from hf_incremental.hub.push import push
+from hf_incremental.hub.repository import Repository
+from hf_incremental.hub.upload import ROWS, Upload
+from tests.tiny import FIRST, SECOND, THIRD
+
+
+def propose(folder, with_rows=True):
+    return push(Upload(folder, with_rows), Repository("ann/intents", private_rows=with_rows, create_pr=True))
+
+
+def test_a_reader_proposes_a_task_and_no_branch_or_tag_moves(hub, pushed, learn, tmp_path):
+    hub.log_in("bob")
+    learn("ann/intents").save_model()
+    before = dict(pushed.branches), dict(pushed.tags)
+    commit = propose(tmp_path / "run")
+    assert (pushed.branches, pushed.tags) == before
+    assert commit.pr_revision == "refs/pr/1" and not pushed.descriptions[commit.oid]
+    assert read_manifest("ann/intents@refs/pr/1")["labels"] == FIRST + SECOND
+    assert b"is tagged" not in pushed.files("refs/pr/1")["README.md"]
+
+
+def test_a_pull_request_that_conflicts_says_what_merging_would_drop(hub, pushed, learn, tmp_path, caplog):
+    late = learn("ann/intents", THIRD)
+    learn("ann/intents", SECOND).push_to_hub()
+    late.save_model()
+    commit = propose(tmp_path / "run")
+    assert "Merging replaces" in pushed.descriptions[commit.oid] and "Merging replaces" in caplog.text
+    assert read_manifest("ann/intents")["labels"] == FIRST + SECOND
+    assert read_manifest("ann/intents@refs/pr/1")["labels"] == FIRST + THIRD
+
+
+def test_a_pull_request_takes_no_rows_to_a_public_repository(hub, folder):
+    repo = hub.create("ann/intents", private=False)
+    hub.log_in("bob")
+    with pytest.raises(CheckpointError, match="is public"):
+        propose(folder)
+    assert not hub.blobs and not repo.pulls
+    assert ROWS not in repo.files(propose(folder, with_rows=False).pr_revision)
