@@ -2,7 +2,7 @@
 
 import pytest
 
-from hf_incremental import CheckpointError
+from hf_incremental import CheckpointError, IncrementalError
 from hf_incremental.checkpoint.locate import read_manifest
 from hf_incremental.hub.push import push
 from hf_incremental.hub.repository import Repository
@@ -42,3 +42,12 @@ def test_a_pull_request_takes_no_rows_to_a_public_repository(hub, folder):
         propose(folder)
     assert not hub.blobs and not repo.pulls
     assert ROWS not in repo.files(propose(folder, with_rows=False).pr_revision)
+
+
+def test_the_trainer_proposes_to_the_repository_that_it_is_given(hub, pushed, learn):
+    trainer, before = learn("ann/intents", hub_model_id="ann/other"), dict(pushed.branches)
+    assert trainer.push_to_hub(create_pr=True, repo_id="ann/intents").pr_revision == "refs/pr/1"
+    assert pushed.branches == before and "ann/other" not in hub.repos
+    with pytest.raises(IncrementalError, match="create_pull_request"):
+        trainer.push_to_hub(create_pull_request=True)
+    assert "ann/other" not in hub.repos

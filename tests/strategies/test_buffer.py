@@ -97,3 +97,11 @@ def test_storing_no_rows_holds_until_rows_are_asked_for(make_trainer):
     for topics, config in ((FIRST, {"replay": "none"}), (SECOND, {}), (THIRD, {"replay_per_label": 4})):
         make_trainer(model, tiny.rows(topics), config).train()
     assert [task["replay_rows"] for task in attached(model).tasks] == [0, 0, 4]
+
+
+def test_mixing_leaves_the_buffer_as_it_is(first_task):
+    model, buffer, rows = tiny.load(first_task), ReplayBuffer(), tiny.rows(FIRST)
+    buffer.update(model, rows, tiny.tokenizer())
+    before = buffer.rows.to_list()
+    assert len(buffer.mix(model, rows, tiny.tokenizer())) == len(rows)
+    assert (len(before), buffer.rows.to_list()) == (30, before)

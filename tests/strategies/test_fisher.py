@@ -67,3 +67,12 @@ def test_masks_take_the_top_share_of_the_whole_model(share):
     values, mask = (torch.cat([part.flatten() for part in group.values()]) for group in (importance, masks))
     assert share - 0.01 <= mask.sum() / (values > 0).sum() <= share
     assert not mask.any() or values[mask].min() > values[~mask].max()
+
+
+@pytest.mark.parametrize("reloads", [False, True])
+def test_importance_summed_over_many_tasks_keeps_growing(reloads):
+    values, total = 10 ** (4 * torch.rand(500) - 2), Importance({})
+    for task in range(100):
+        total = (Importance(total.tensors, task) if reloads else total).plus({"weight": values})
+    torch.testing.assert_close(total["weight"], 100 * values, rtol=0.25, atol=0)
+    assert float((total["weight"] / values).mean()) == pytest.approx(100, rel=0.1)

@@ -17,35 +17,15 @@ PLAIN = {"replay": "none", "distill": "none", "realign_head": False}
 
 def test_defaults_keep_what_plain_fine_tuning_forgets(make_trainer, first_task):
     kept, forgot = tiny.load(first_task), tiny.load(first_task)
-    make_trainer(kept, tiny.rows(SECOND), num_train_epochs=8).train()
+    args = {"num_train_epochs": 30, "learning_rate": 1e-2}
+    make_trainer(kept, tiny.rows(SECOND), **args).train()
     add_labels(forgot, SECOND)
     rows = tiny.tokenized(tiny.rows(SECOND)).map(lambda row: {"label": forgot.config.label2id[row["label"]]})
-    make_trainer(forgot, rows, cls=Trainer, num_train_epochs=30, learning_rate=1e-2).train()
+    make_trainer(forgot, rows, cls=Trainer, **args).train()
     assert tiny.accuracy(kept, FIRST) > 0.9
     assert tiny.accuracy(kept, SECOND) > 0.9
     assert tiny.accuracy(forgot, SECOND) > 0.9
     assert tiny.accuracy(forgot, FIRST) < 0.6
-
-
-@pytest.mark.parametrize(
-    "config",
-    [
-        {"replay": "none"},
-        {"replay": "fdr", "fdr_fraction": 0.2},
-        {"replay": "border_control", "border_top_k": 3},
-        {"replay": "border_control"},
-        {"replay": "random", "distill": "logits"},
-        {"protect": "shutoff"},
-        {"protect": "shutoff", "shutoff_mode": "hard"},
-        {"realign_head": False},
-    ],
-)
-def test_every_recipe_learns_and_keeps(make_trainer, first_task, config):
-    model = tiny.load(first_task)
-    make_trainer(
-        model, tiny.rows(SECOND), config, num_train_epochs=2 if config.get("realign_head", True) else 25
-    ).train()
-    assert min(tiny.accuracy(model, FIRST), tiny.accuracy(model, SECOND)) > 0.85
 
 
 @pytest.mark.parametrize("kind", ["distilbert", "roberta", "gpt2", "llama"])

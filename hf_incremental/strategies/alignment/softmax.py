@@ -33,7 +33,7 @@ def aligned_head(
     learned = statistics.counts > 0
     counts, centre = statistics.counts[learned], statistics.centre()
     whiten, prior = statistics.whitening(), (counts / counts.mean()).log()
-    errors_of, balance = _own_errors(gradient, learned, prior) if gradient else (_cross_entropy_errors, 0.0)
+    errors_of, liked = _own_errors(gradient, learned) if gradient else (_cross_entropy_errors, torch.zeros_like(prior))
     # Along these axes the pooled residual is diagonal, so drawing from it needs no matrix product.
     residual = whiten.T @ statistics.residual @ whiten / counts.sum()
     axes = oriented(torch.linalg.eigh(residual + torch.linspace(0, TIE_BREAK, len(residual)).diag())[1].T).T
@@ -45,14 +45,16 @@ def aligned_head(
         counts,
         steps,
         torch.Generator().manual_seed(seed),
-        errors_of,
+        lambda logits, labels: errors_of(logits + liked, labels),
     )
     weight = torch.zeros_like(statistics.means)
     bias = torch.zeros_like(statistics.counts)
     weight[learned] = fitted @ basis.T
     # Half of the log prior: frequent labels get the benefit of the doubt, and rare ones are not drowned. A loss that
     # evens the labels out by itself expects the whole of it.
-    bias[learned] = offset - weight[learned] @ centre + prior * (1 + balance) / 2
+    centred = prior - prior.mean()
+    balance = (-(liked @ centred) / centred.square().sum().clamp(min=1e-6)).clamp(0, 1)
+    bias[learned] = offset + liked - weight[learned] @ centre + prior * (1 + balance) / 2
     weight, bias = silenced(weight, bias, learned)
     if has_bias:
         return weight, bias
@@ -101,26 +103,24 @@ def _cross_entropy_errors(logits: Tensor, labels: Tensor) -> Tensor:
     return errors
 
 
-def _own_errors(gradient: Gradient, learned: Tensor, prior: Tensor) -> tuple[Gradient, float]:
-    """`gradient` over the `learned` outputs at the cross-entropy's scale, and how much of the log `prior` it undoes."""
-    ids, each = learned.nonzero()[:, 0], torch.arange(len(prior))
+def _own_errors(gradient: Gradient, learned: Tensor) -> tuple[Gradient, Tensor]:
+    """`gradient` over the `learned` outputs at the cross-entropy's scale, and the logits that its loss likes best
+    where each label has one example and nothing tells them apart."""
+    ids, each = learned.nonzero()[:, 0], torch.arange(int(learned.sum()))
 
     def raw(logits: Tensor, labels: Tensor) -> Tensor:
         whole = (logits.mean(1, keepdim=True) - 20).repeat(1, len(learned)).index_copy_(1, ids, logits)
         return gradient(whole, ids[labels])[:, ids]
 
-    # The logits that the loss likes best where each label has one example and nothing tells them apart.
     liked = torch.zeros(len(each))
     for _ in range(BIAS_STEPS):
         found = raw(liked.expand(len(each), -1), each)
         pull, push = -found.diagonal(), found.sum(0) - found.diagonal()
         liked = liked + (pull.clamp(min=1e-12) / push.clamp(min=1e-12)).log().clamp(-4, 4) / 2
-    centred = prior - prior.mean()
-    balance = float((-(liked @ centred) / centred.square().sum().clamp(min=1e-6)).clamp(0, 1))
     labels = _drawn_labels(len(each))
-    even = torch.zeros(len(labels), len(each)), labels
-    scale = _cross_entropy_errors(*even).abs().sum() / raw(*even).abs().sum().clamp(min=1e-30)
-    return lambda logits, labels: raw(logits, labels) * scale, balance
+    even = torch.zeros(len(labels), len(each))
+    scale = _cross_entropy_errors(even, labels).abs().sum() / raw(even + liked, labels).abs().sum().clamp(min=1e-30)
+    return lambda logits, labels: raw(logits, labels) * scale, liked - liked.mean()
 
 
 def _drawn_labels(count: int) -> Tensor:
