@@ -41,9 +41,8 @@ def test_imports_point_one_way(level):
 
 
 def test_only_the_backend_makes_private_calls():
-    pattern = (
-        r"\btorch(\.\w+)*\._[a-z]|torch\.ops|(?<!self)\._version\b|_forward_(pre_)?hooks|_orig_mod|_original_forward|_is_accel"
-    )
+    pattern = r"\btorch(\.\w+)*\._[a-z]|torch\.ops|(?<!self)\._version\b"
+    pattern += "|_forward_(pre_)?hooks|_orig_mod|_original_forward|_is_accel"
     assert {name for name, source in SOURCES.items() if re.search(pattern, source)} == {"backend.private"}
 
 

@@ -15,7 +15,8 @@ from timing.rows import accuracy, read
 from timing.table import cost, faster, whole
 
 PRECISIONS = {"bfloat16": True, "float32": False}
-TUNED = {
+PASSES = {"per_device_eval_batch_size": 256}
+TUNED = PASSES | {
     "bf16": True,
     "per_device_train_batch_size": 32,
     "train_sampling_strategy": "group_by_length",
@@ -45,7 +46,9 @@ def ssfn(bench: Bench, inputs: Inputs) -> Iterator[str]:
         start, is_main = ssfn_start(bench, update), update is inputs.short
         adaptive = _adaptive(bench, update) if is_main else {}
         for precision, bf16 in list(PRECISIONS.items())[: 1 + is_main]:
-            ours = bench.job("ours.task", model=start, rows=update.new, test=update.test, settings={"bf16": bf16})
+            ours = bench.job(
+                "ours.task", model=start, rows=update.new, test=update.test, settings=PASSES | {"bf16": bf16}
+            )
             rows = {"encoder": update.encoder, "rows": update.everything, "test": update.test}
             peers = {"Encode and refit": bench.job("peers.refit", as_peer=True, bf16=bf16, **rows)}
             peers |= adaptive
@@ -53,7 +56,7 @@ def ssfn(bench: Bench, inputs: Inputs) -> Iterator[str]:
             if bf16:
                 command = bench.learn(start, update.new, test=update.test)
                 yield from (faster(work, "Command", command, name, whole(theirs)) for name, theirs in peers.items())
-    update, settings = inputs.one_label, {"settings": {"bf16": True}, "test": inputs.one_label.test}
+    update, settings = inputs.one_label, {"settings": PASSES | {"bf16": True}, "test": inputs.one_label.test}
     start, work = ssfn_start(bench, update), "SSFN: one label of 10 rows"
     ours = bench.job("ours.task", model=start, rows=update.new, **settings)
     first = bench.job("ours.task", model=update.encoder, method="ssfn", rows=update.old, **settings)

@@ -67,7 +67,8 @@ def encoder_pass(model: str, rows: str, bf16: bool) -> Figures:
 
 def predict(model: str, rows: str, bf16: bool) -> Figures:
     (classifier, processor), inputs = _loaded(model), dataset(rows)
-    trainer = IncrementalTrainer(classifier, arguments(bf16=bf16), processing_class=processor)
+    args = arguments(bf16=bf16, per_device_eval_batch_size=256)
+    trainer = IncrementalTrainer(classifier, args, processing_class=processor)
     with timed() as figures:
         figures["accuracy"] = scored(trainer, inputs)
     return figures

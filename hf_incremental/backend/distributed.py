@@ -113,7 +113,7 @@ def shard(rows: Sequence[T], index: int, count: int) -> tuple[list[T], bool]:
     return own or [rows[0]], not own
 
 
-def _in_place(tensors: Iterable[Tensor], collective: Callable[[Tensor], Any] | None) -> None:
+def _in_place(tensors: Iterable[Tensor], collective: Callable[[Tensor], object] | None) -> None:
     if collective is None:
         return
     tensors = [tensor.detach() for tensor in tensors]

@@ -172,7 +172,7 @@ class _Adapter:
             return next((weights.get_slice(name).get_shape()[0] for name in heads), None)
 
 
-def _model_class(config: PreTrainedConfig) -> Any:
+def _model_class(config: PreTrainedConfig) -> type[transformers.PreTrainedModel]:
     kind = getattr(transformers, str((config.architectures or [""])[0]), None)
     if not (isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel)):
         raise CheckpointError(f"Transformers has no model class {config.architectures}. Pass one as `auto_class`.")

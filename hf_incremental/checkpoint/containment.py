@@ -16,7 +16,7 @@ _INDEX = "model.safetensors.index.json"
 _TOKENIZER = "tokenizer_config.json"
 
 
-def is_inner_name(name: Any) -> bool:
+def is_inner_name(name: object) -> bool:
     """Whether a file name stays inside the folder that it is joined to, on any system."""
     return isinstance(name, str) and not any(
         path.anchor or ".." in path.parts or not path.parts for path in (PurePosixPath(name), PureWindowsPath(name))

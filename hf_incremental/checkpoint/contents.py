@@ -90,7 +90,7 @@ def _check_tokens(table: pa.Table, config: PreTrainedConfig, target: str | None)
             _require(fits, f"its {name} are not among the model's {limit:,}")
 
 
-def _is_number(value: Any) -> bool:
+def _is_number(value: object) -> bool:
     return isinstance(value, int | float) and math.isfinite(value)
 
 

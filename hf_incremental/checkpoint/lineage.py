@@ -14,7 +14,7 @@ from hf_incremental.types import Model
 _LATEST = "_incremental_lineage"
 
 
-def is_hub_id(name: Any) -> bool:
+def is_hub_id(name: object) -> bool:
     return isinstance(name, str) and bool(re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name)) and not Path(name).exists()
 
 

@@ -37,7 +37,7 @@ def pin_base(model: Model, commit: str) -> None:
         config.revision = config.revision or commit
 
 
-def _own_configs(model: Model) -> list[Any]:
+def _own_configs(model: Model) -> list[PreTrainedConfig]:
     """Copies, since scripts wrap several models with one `LoraConfig`."""
     configs = getattr(model, "peft_config", {})
     configs.update({name: copy.copy(config) for name, config in configs.items()})

@@ -140,7 +140,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     return arguments
 
 
-def _add_fields(group: Any, options: type[Options]) -> None:
+def _add_fields(group: argparse._ActionsContainer, options: type[Options]) -> None:
     """The flags that `HfArgumentParser` would make, without the import of torch that it costs."""
     for field in fields(options):
         flags = list(dict.fromkeys([f"--{field.name.replace('_', '-')}", f"--{field.name}"]))

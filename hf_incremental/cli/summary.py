@@ -41,8 +41,8 @@ def summary(history: Sequence[dict[str, Any]], ssfn: bool, output: Path) -> str:
     lines["Rows kept"] = f"{task['replay_rows']:,}" + " (raw data, stored in the checkpoint)" * bool(
         task["replay_rows"]
     )
-    if aside := task.get("rows_set_aside"):
-        lines["Set aside"] = f"{counted(aside)}, not trained on, to measure what later tasks forget"
+    if held_out := task.get("rows_set_aside"):
+        lines["Held out"] = f"{counted(held_out)}, not trained on, to measure what later tasks forget"
     if task.get("prepared"):
         if not task["rows"] and not task["replay_rows"]:
             lines["Note"] = "without --data, most protection comes from the next task's rows"

@@ -160,7 +160,7 @@ def _aligns(tokens: Any, words: Any) -> bool:
     return given == words[: len(given)] and (IGNORED in tokens or len(given) == len(words))
 
 
-def _undecoded(dataset: DatasetLike) -> Any:
+def _undecoded(dataset: DatasetLike) -> DatasetLike:
     """Raw images and audio as they are stored. `datasets` needs torchcodec for audio, and the bytes are enough here."""
     is_arrays = isinstance(dataset, datasets.Dataset) and dataset.format["type"] not in (None, "custom")
     if is_arrays and isinstance(dataset.features.get("image"), datasets.Image):

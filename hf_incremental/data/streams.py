@@ -98,7 +98,7 @@ class _Filtered(torch.utils.data.IterableDataset[Any]):
             self._stream.set_epoch(epoch)
 
 
-def without(dataset: DatasetLike, items: Mapping[int, Any]) -> Any:
+def without(dataset: DatasetLike, items: Mapping[int, Any]) -> DatasetLike:
     """The data set, less these items, given by their positions. A stream may shuffle, so its items go by content."""
     if not items:
         return dataset

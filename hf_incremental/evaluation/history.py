@@ -8,9 +8,13 @@ from hf_incremental.evaluation.transfer import HELD_OUT, transfer_metrics
 
 logger = logging.getLogger(__name__)
 UNMEASURED = (
-    "There are no old rows that were not trained on. `prepare` sets some aside from a sample of the old data, and a "
+    "There are no old rows that were not trained on. `prepare` holds some out of a sample of the old data, and a "
     "model that has labels also takes them from the evaluation rows."
 )
+
+
+def source_name(source: str) -> str:
+    return "held-out rows" if source == HELD_OUT else source
 
 
 def verdict(history: Sequence[dict[str, Any]]) -> str | None:
@@ -29,7 +33,7 @@ def verdict(history: Sequence[dict[str, Any]]) -> str | None:
         unit, text = "%", f"the old rows' loss {'rose' if measured > 0 else 'fell'} by"
     else:
         unit, text = " points", f"the old labels {'lost' if measured >= 0 else 'gained'}"
-    text += f" {100 * abs(measured):.1f}{unit} on the {retention['source']} ({rows:,})"
+    text += f" {100 * abs(measured):.1f}{unit} on the {source_name(retention['source'])} ({rows:,})"
     return text if limit is None else f"{text}; the limit of {100 * limit:g}{unit} {'held' if held else 'was exceeded'}"
 
 

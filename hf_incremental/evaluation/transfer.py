@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 History = Sequence[Mapping[str, Any]]
 HELD_OUT = "rows set aside"
+"""The held-out set, as manifests name it."""
 MEASURES = {"f1": "F1", "accuracy": "accuracy", "loss": "loss"}
 """Their names in a text. Of several, the first counts: most of a tagger's accuracy is on words that are no entity."""
 

@@ -133,7 +133,7 @@ def test_a_regression_shows_its_evaluation():
     regression = Report("model", {"method": "finetune", "task": "regression", "labels": [], "tasks": history})
     for text in (" ".join(as_text(regression).split()), Page(as_html(regression)).text):
         assert "regression, 1 task" in text and "1 100 0 1.5 0.25 30 evaluation rows" in text
-        assert "needs rows set aside" in text and "--eval" not in text
+        assert "needs held-out rows" in text and "--eval" not in text
 
 
 def test_the_shut_off_share_says_what_it_is_of():
@@ -142,4 +142,4 @@ def test_the_shut_off_share_says_what_it_is_of():
 
 def test_one_row_is_singular():
     history = [entry({1: (None, 1.0)}, "rows set aside", rows=1)]
-    assert report(history).task_table()["Measured on"] == ["1 row set aside"]
+    assert report(history).task_table()["Measured on"] == ["1 held-out row"]

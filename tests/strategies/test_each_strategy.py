@@ -12,9 +12,8 @@ from datasets import Dataset, concatenate_datasets
 from transformers import Trainer
 
 from hf_incremental.checkpoint.locate import attach
-from hf_incremental.strategies.pseudo_rehearsal.strategy import ModelInversion, RandomReplay
 from hf_incremental.strategies.alignment.statistics import LabelStatistics
-from hf_incremental.strategies.pseudo_rehearsal import inversion
+from hf_incremental.strategies.pseudo_rehearsal.strategy import ModelInversion, RandomReplay
 from tests import tiny
 from tests.conftest import _trainer
 from tests.strategies import hard
@@ -117,7 +116,12 @@ def test_logit_distillation_holds_the_old_outputs_and_not_the_features(problem):
         targets = [[label] if "multi" in problem else float(labels.index(label)) for label in found["label"]]
         return Dataset.from_dict({"input_ids": found["input_ids"][:], "label": targets})
 
-    start = train(hard.model(problem_type=problem, num_labels=2 if "multi" in problem else 1), rows(OLD), {"realign_head": False}, learning_rate=3e-3)
+    start = train(
+        hard.model(problem_type=problem, num_labels=2 if "multi" in problem else 1),
+        rows(OLD),
+        {"realign_head": False},
+        learning_rate=3e-3,
+    )
     # With some examples of the old labels, the new ones count as lacking them.
     new = concatenate_datasets([rows(NEW), rows(OLD).select(range(18))])
     inputs, outputs, features = torch.tensor(rows(NEW)["input_ids"][:]), {}, {}

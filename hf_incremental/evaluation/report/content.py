@@ -6,6 +6,7 @@ from math import isclose, isfinite
 from statistics import fmean
 from typing import Any, NamedTuple
 
+from hf_incremental.evaluation.history import source_name
 from hf_incremental.evaluation.transfer import (
     HELD_OUT,
     MEASURES,
@@ -22,8 +23,8 @@ ABSENT = "-"
 JITTER = 0.005
 ROWS_BY_LABEL = "With each task, give such rows of the old and the new data as --eval, or as eval_dataset in Python."
 ROWS_HELD_OUT = (
-    "Without labels, evaluation rows belong to no task and are only scored together. Each task's own score needs rows "
-    "set aside, which takes fine-tuning with replay."
+    "Without labels, evaluation rows belong to no task and are only scored together. Each task's own score needs "
+    "held-out rows, which takes fine-tuning with replay."
 )
 HOW_TO_MEASURE = (
     "Retention is measured only on rows that were not trained on. {} To check a model now, run: hf-incremental "
@@ -31,7 +32,7 @@ HOW_TO_MEASURE = (
 )
 
 
-class Figure(NamedTuple):
+class Metric(NamedTuple):
     name: str
     value: str | None
     meaning: str
@@ -72,23 +73,23 @@ class Report:
         labels = [_counted(len(self.labels), "label")] if self.labels else []
         return ", ".join([self._manifest["task"], *labels, f"{_counted(len(self.history), 'task')} by {method}"])
 
-    def figures(self) -> list[Figure]:
+    def metrics(self) -> list[Metric]:
         found, last = transfer_metrics(self.history), self.scores.get(len(self.history), {})
         earlier = _counted(len(gains(self.history)), "earlier task")
         why = "There is no earlier task." if found and len(self.columns) == 1 else "Not measured."
 
-        def figure(name: str, key: str, meaning: str, sign: str = "", unit: str = "%") -> Figure:
+        def metric(name: str, key: str, meaning: str, sign: str = "", unit: str = "%") -> Metric:
             if key not in found:
-                return Figure(name, None, why)
+                return Metric(name, None, why)
             value = f"{found[key]:{sign}z.4g}" if self.is_loss else f"{100 * found[key]:{sign}z.1f}{unit}"
-            return Figure(name, value, meaning)
+            return Metric(name, value, meaning)
 
         mean = f"The mean over {_counted(len(last), 'task')}, now."
         shown = [
-            figure(f"Average {self.measure_name}", f"average_{self.measure}", mean),
-            figure("Forgetting", "forgetting", f"The mean lost by {earlier}, from the best score.", "", " points"),
-            figure("Backward transfer", "backward_transfer", f"The mean gained by {earlier}.", "+", " points"),
-            figure(
+            metric(f"Average {self.measure_name}", f"average_{self.measure}", mean),
+            metric("Forgetting", "forgetting", f"The mean lost by {earlier}, from the best score.", "", " points"),
+            metric("Backward transfer", "backward_transfer", f"The mean gained by {earlier}.", "+", " points"),
+            metric(
                 "Forward transfer", "forward_transfer", "The mean score before learning, which is 0 for new labels."
             ),
         ]
@@ -134,7 +135,7 @@ class Report:
             notes.append(f"{what} in {_tasks(unmeasured)}. {advice}")
         if last and (absent := [task for task in self.columns if task not in last]):
             how = "" if unmeasured else f" {advice}"
-            notes.append(f"The figures leave out {_tasks(absent)}, for lack of rows to measure on.{how}")
+            notes.append(f"The metrics leave out {_tasks(absent)}, for lack of rows to measure on.{how}")
         if broken := sorted(last.keys() - {len(self.history)} - gains(self.history).keys()):
             notes.append(f"Forgetting and backward transfer leave out {_tasks(broken)}, where scores have a gap.")
         if changed := self._rows_changed():
@@ -174,7 +175,7 @@ class Report:
             "Eval before": self.score(evaluation.get("loss_before")),
             "Eval after": self.score(evaluation.get("loss")),
             "Limit": _limit(entry.get("forgetting") or {}),
-            "Measured on": _rows(rows, entry["retention"]["source"]) if row else _evaluated(evaluation),
+            "Measured on": _rows(rows, source_name(entry["retention"]["source"])) if row else _evaluated(evaluation),
         }
 
 

@@ -1,7 +1,6 @@
 """The report as one HTML page, which loads nothing and runs nothing."""
 
 from itertools import takewhile
-from typing import Any
 
 import jinja2
 
@@ -33,6 +32,6 @@ def as_html(report: Report) -> str:
     )
 
 
-def _as_text(value: Any) -> Any:
+def _as_text(value: object) -> object:
     """What the templates' own macros return is markup, and stays so."""
     return visible(value) if type(value) is str else value

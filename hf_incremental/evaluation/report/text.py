@@ -14,11 +14,11 @@ CONFUSIONS = 2
 
 
 def as_text(report: Report) -> str:
-    figures = [[figure.name, figure.value or "-", figure.meaning] for figure in report.figures()]
+    metrics = [[metric.name, metric.value or "-", metric.meaning] for metric in report.metrics()]
     tasks = report.task_table()
     parts = [
         [f"{report.name}: {report.description()}"],
-        _table(figures, left={0, 2}) if report.scores else [],
+        _table(metrics, left={0, 2}) if report.scores else [],
         *(textwrap.wrap(note, WIDTH, break_on_hyphens=False) for note in report.notes()),
         _table([list(tasks), *zip(*tasks.values(), strict=True)], left={0, len(tasks) - 1}),
         textwrap.wrap(report.task_legend(), WIDTH) if report.scores else [],

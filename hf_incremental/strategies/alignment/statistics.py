@@ -61,11 +61,6 @@ class LabelStatistics:
 
         return LabelStatistics(padded(self.counts), padded(self.means), padded(self.directions), self.residual.clone())
 
-    def only(self, kept: Tensor) -> "LabelStatistics":
-        """Without the other labels. The pooled residual shrinks by their share of the rows."""
-        share = self.counts[kept].sum() / self.counts.sum()
-        return LabelStatistics(self.counts[kept], self.means[kept], self.directions[kept], self.residual * share)
-
     def beside(self, other: "LabelStatistics") -> "LabelStatistics":
         """These statistics, and those of other labels."""
         size = max(len(self.counts), len(other.counts))

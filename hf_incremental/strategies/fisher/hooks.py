@@ -64,7 +64,7 @@ class PerSampleHooks(TorchFunctionMode):
         self._uses: list[_Use] = []
         self._receive: Callable[[_Use, Tensor], None] | None = None
 
-    def __exit__(self, *exception: Any) -> None:
+    def __exit__(self, *exception: object) -> None:
         self._known.clear()
         super().__exit__(*exception)
 

@@ -67,9 +67,6 @@ class Veto:
             members=torch.cat([self.members, torch.zeros(labels - len(self.members), len(self))]),
         )
 
-    def only(self, kept: Tensor) -> "Veto":
-        return replace(self, members=self.grown(len(kept)).members[kept])
-
     def opened(self, members: Tensor) -> "Veto":
         """With one more channel, for the labels where `members` is true."""
         return replace(
