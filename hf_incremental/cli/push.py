@@ -19,10 +19,17 @@ def run(arguments: argparse.Namespace, results: TextIO) -> None:
     withheld = read_manifest(str(folder))["settings"].get("hub_rows") == "none"
     rows = arguments.hub_rows or ("none" if withheld else "private")
     upload = Upload(folder, rows != "none", arguments.base_model)
+    private_rows = upload.has_rows and rows == "private"
     repository = Repository(
-        arguments.repo, arguments.branch, private=arguments.private, private_rows=upload.has_rows and rows == "private"
+        arguments.repo, arguments.branch, None, arguments.private, private_rows, arguments.create_pr
     )
     commit = push(upload, repository, overwrite=arguments.overwrite, message=arguments.message)
-    tag = repository.tag_name(len(upload.manifest["tasks"]))
+    name = commit.pr_revision or repository.tag_name(len(upload.manifest["tasks"]))
     holds = "with its replay rows, which are raw data" if upload.has_rows else "without replay rows"
-    print(f"Pushed {folder} to {repository.id} as {tag}, {holds}.\n{commit.commit_url}", file=results)
+    if arguments.create_pr and not commit.pr_url:
+        print(f"{repository.id} already holds {folder}, so no pull request was opened.", file=results)
+    else:
+        print(
+            f"Pushed {folder} to {repository.id} as {name}, {holds}.\n{commit.pr_url or commit.commit_url}",
+            file=results,
+        )

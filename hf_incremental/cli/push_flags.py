@@ -21,6 +21,9 @@ def add_push_flags(parser: argparse.ArgumentParser) -> None:
     )
     visibility.add_argument("--private", action="store_true", default=None, help="Refuse a public repository.")
     parser.add_argument("--branch", help="The branch to push to. Default: main.")
+    parser.add_argument(
+        "--create-pr", "--create_pr", action="store_true", help="Open a pull request, and leave the branch as it is."
+    )
     parser.add_argument("--message", help="The commit message.")
     parser.add_argument("--base-model", metavar="ID", help="The Hub id of a base model that was loaded from a folder.")
     parser.add_argument(

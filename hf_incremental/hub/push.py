@@ -2,13 +2,13 @@
 
 import logging
 import warnings
-from contextlib import suppress
 from typing import Any
 
 from huggingface_hub import CommitInfo, CommitOperationAdd, CommitOperationDelete
 
-from hf_incremental.checkpoint.layout import ADAPTER_CONFIG, CONFIG, FOLDER
+from hf_incremental.checkpoint.layout import ADAPTER_CONFIG, CONFIG, FOLDER, STATE_FILES
 from hf_incremental.errors import CheckpointError
+from hf_incremental.files.table import quoted
 from hf_incremental.hub.card import model_card
 from hf_incremental.hub.edits import CARD, local_card
 from hf_incremental.hub.repository import Commit, Repository, explained, is_weights
@@ -31,74 +31,80 @@ def push(
     metadata: dict[str, Any] | None = None,
 ) -> CommitInfo:
     """`metadata` goes into the card. Whatever fails, the same call can be made again."""
-    tasks, safe = len(upload.manifest["tasks"]), f"The checkpoint is safe in {upload.folder}."
-    with explained(f"The push to {repository.id} failed", f"{safe} The push can be repeated."):
-        head = repository.head()
-        if upload.is_adapter and upload.base_model == repository.id:
-            raise CheckpointError(f"The adapter would replace its own base model, {repository.id}. Name another.")
-        origin, proposed = (upload.manifest["id"], upload.manifest["lineage"]), repository.create_pr
-        if not overwrite:
+    if upload.is_adapter and upload.base_model == repository.id:
+        raise CheckpointError(f"The adapter would replace its own base model, {repository.id}. Name another.")
+    origin = upload.manifest["id"], upload.manifest["lineage"]
+    safe = f"The checkpoint is safe in {upload.folder}. The push can be repeated."
+    with explained(f"The push to {repository.id} failed", safe), repository.branch_for(*origin) as head:
+        if not (overwrite or head.is_fork):
             repository.check_parent(head, *origin)
-        if conflict := proposed and not repository.is_parent(head, *origin):
-            logger.warning(f"{_CONFLICT} The pull request says so.")
-        earlier = [(head.read(CARD) or b"").decode(), local_card(upload.folder)]
-        tag = None if proposed else repository.tag_name(tasks)
-        card = model_card(upload, repository.id, earlier, metadata or {}, tag)
-        additions = [CommitOperationAdd(name, file) for name, file in (upload.files | {CARD: card.encode()}).items()]
-        # A .gitignore in the repository would otherwise drop files from the commit without a word.
-        repository.api.preupload_lfs_files(
-            repository.id,
-            additions,
-            revision=repository.branch,
-            create_pr=proposed,
-            gitignore_content="#",
-            free_memory=False,
-        )
-        # Large uploads take long, and nothing is visible before the commit.
-        upload.check_unchanged()
-        repository.check_visibility()
-        if tag and head.sha and head.manifest and len(head.manifest["tasks"]) < tasks:
-            # In case the push before this one failed between its commit and its tag, or was a pull request.
-            repository.tag(len(head.manifest["tasks"]), head.sha, move=False)
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "It seems that you are about to commit a data file")
-            commit = repository.api.create_commit(
-                repository.id,
-                [*additions, *map(CommitOperationDelete, _stale(head, upload))],
-                commit_message=message or f"Task {tasks}",
-                commit_description=_CONFLICT if conflict else None,
-                revision=repository.branch,
-                create_pr=proposed,
-                parent_commit=head.sha,
-            )
-    if tag:
-        with explained(f"The checkpoint is in {repository.id}, but its tag is not", "Push again to add the tag."):
-            repository.tag(tasks, commit.oid)
-    if head.manifest and not upload.has_rows and upload.manifest["method"] == "finetune":
+        conflict = repository.create_pr and not repository.is_parent(head, *origin)
+        commit = _commit(upload, head, metadata or {}, message, _CONFLICT if conflict else None)
+    if conflict:
+        logger.warning(f"{_CONFLICT} The pull request says so.")
+    if head.exports:
+        logger.warning(f"{repository.id} keeps weights that this push did not update: {quoted(head.exports, 5)}.")
+    if not upload.has_rows:
         _warn_of_earlier_rows(repository, head)
+    if not repository.create_pr:
+        with explained(f"The checkpoint is in {repository.id}, but its tag is not", "Push again to add the tag."):
+            repository.tag(len(upload.manifest["tasks"]), commit.oid)
     return commit
+
+
+def _commit(
+    upload: Upload, head: Commit, metadata: dict[str, Any], message: str | None, description: str | None
+) -> CommitInfo:
+    repository, tasks = head.repository, len(upload.manifest["tasks"])
+    api, branch, proposed = repository.api, repository.branch, repository.create_pr
+    earlier = [(head.read(CARD) or b"").decode(), local_card(upload.folder)]
+    card = model_card(upload, repository.id, earlier, metadata, None if proposed else repository.tag_name(tasks))
+    additions = [CommitOperationAdd(name, file) for name, file in (upload.files | {CARD: card.encode()}).items()]
+    # A .gitignore in the repository would otherwise drop files from the commit without a word.
+    api.preupload_lfs_files(
+        repository.id, additions, revision=branch, create_pr=proposed, gitignore_content="#", free_memory=False
+    )
+    # Large uploads take long, and nothing is visible before the commit.
+    upload.check_unchanged()
+    repository.check_visibility()
+    if not (proposed or head.is_fork) and head.sha and head.manifest and len(head.manifest["tasks"]) < tasks:
+        # In case the push before this one failed between its commit and its tag, or was a pull request.
+        repository.tag(len(head.manifest["tasks"]), head.sha, move=False)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "It seems that you are about to commit a data file")
+        return api.create_commit(
+            repository.id,
+            [*additions, *map(CommitOperationDelete, _stale(head, upload))],
+            commit_message=message or f"Task {tasks}",
+            commit_description=description,
+            revision=branch,
+            create_pr=proposed,
+            parent_commit=head.sha,
+        )
 
 
 def _stale(head: Commit, upload: Upload) -> list[str]:
     """What belongs to the previous checkpoint and not to this one. Other files are their owner's."""
-    previous = {CONFIG, ADAPTER_CONFIG}
+    previous = {CONFIG, ADAPTER_CONFIG, *(f"{FOLDER}/{name}" for name in STATE_FILES)}
     # A trainer that was given no tokenizer should not take away the repository's.
     if head.manifest and any(
         name.endswith(("tokenizer_config.json", "processor_config.json")) for name in upload.files
     ):
         previous.update(head.manifest["files"])
-    owned = (name for name in head.files if name in previous or is_weights(name) or name.startswith(f"{FOLDER}/"))
+    owned = (name for name in head.files if name in previous or is_weights(name))
     return sorted(set(owned) - upload.files.keys() - {CARD})
 
 
 def _warn_of_earlier_rows(repository: Repository, head: Commit) -> None:
-    # The push has succeeded, whatever becomes of these requests.
-    with suppress(CheckpointError), explained(repository.id):
-        if ROWS in head.files or any(
-            ROWS in Commit(repository, commit.commit_id).files
-            for commit in repository.api.list_repo_commits(repository.id, revision=head.sha)
-        ):
-            logger.warning(
-                f"This commit holds no replay rows, but earlier commits of {repository.id} still do, and whoever can "
-                "read the repository can read them. To publish without rows, push to a new repository."
-            )
+    try:
+        with explained(f"The history of {repository.id} could not be searched for replay rows"):
+            ref = repository.branch if ROWS in head.files else repository.ref_with(ROWS)
+    except CheckpointError as error:
+        # The push has succeeded all the same.
+        logger.warning(error)
+        return
+    if ref:
+        logger.warning(
+            f"This commit holds no replay rows, but earlier commits of {repository.id} still do, under {ref}, and "
+            "whoever can read the repository can read them. To publish without rows, push to a new repository."
+        )

@@ -1,16 +1,17 @@
 """One branch of a model repository, and what may be committed to it."""
 
 import logging
+import re
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from huggingface_hub import CommitOperationAdd, HfApi, RepoFile
-from huggingface_hub.errors import HfHubHTTPError
+from huggingface_hub.errors import HfHubHTTPError, RevisionNotFoundError
 
 from hf_incremental import __version__
 from hf_incremental.checkpoint.layout import ADAPTER_WEIGHTS, FOLDER, MANIFEST, WEIGHTS
@@ -24,12 +25,16 @@ _ROWS_ADVICE = (
     "the checkpoint's replay rows are your raw data. Use a private repository, set `hub_rows` to 'none' to publish "
     "without the rows, or set it to 'public' to publish them."
 )
-_CAUSES = {
-    401: "the Hub did not accept the token. Run `hf auth login`, or set HF_TOKEN",
-    403: "the token may not write there. Use one with write access, or name a repository of your own",
-    412: "someone else pushed to it meanwhile, and nothing was replaced. Push again to see whether the two conflict",
-    429: "the Hub is limiting requests. Try again later",
+_ADVICE = {
+    401: "Run `hf auth login`, or set HF_TOKEN",
+    403: "If the token may not write there, use one that may, open a pull request with `create_pr`, or name another",
+    412: "It seems that someone else pushed meanwhile. Nothing was replaced. Push again to see if the two conflict",
+    429: "Try again later",
 }
+# A full account is refused with the same status as a token without rights.
+_NO_ROOM = re.compile("storage|quota|limit", re.IGNORECASE)
+_LOADED_WEIGHTS = re.compile(r"(pytorch_|adapter_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?")
+_WEIGHTS_ENDINGS = (".safetensors", ".bin", ".onnx", ".gguf", ".h5", ".msgpack")
 
 
 @contextmanager
@@ -41,15 +46,23 @@ def explained(failure: str, outcome: str = "") -> Iterator[None]:
         raise
     except Exception as error:
         reply = next((one for one in (error, error.__cause__) if isinstance(one, HfHubHTTPError)), None)
-        status = reply.response.status_code if reply else 0
-        cause = f"{_CAUSES[status]} ({status})" if status in _CAUSES else str(reply or error) or repr(error)
+        cause = _refusal(reply) if reply else str(error) or repr(error)
         raise CheckpointError(f"{failure}: {cause.rstrip('.')}. {outcome}".rstrip()) from None
+
+
+def _refusal(reply: HfHubHTTPError) -> str:
+    """The server's own words. The client's message would add that the token is to blame."""
+    status, words = reply.response.status_code, reply.server_message or reply.response.reason_phrase
+    advice = "" if status == 403 and _NO_ROOM.search(words) else _ADVICE.get(status, "")
+    return f'the Hub answered {status}, "{words}". {advice}'.rstrip()
 
 
 @dataclass
 class Commit:
     repository: "Repository"
     sha: str | None
+    is_fork: bool = False
+    """A new branch starts here, so a commit on top of it replaces nothing."""
 
     @cached_property
     def files(self) -> dict[str, RepoFile]:
@@ -59,8 +72,15 @@ class Commit:
 
     @property
     def weights(self) -> dict[str, str]:
-        """The id of each weight file's content."""
-        return {name: file.blob_id for name, file in self.files.items() if is_weights(name)}
+        """The id of each weight file's content. Exports count only where they are all that there is of a model."""
+        names = list(filter(is_weights, self.files)) or [name for name in self.exports if "/" not in name]
+        return {name: self.files[name].blob_id for name in names}
+
+    @property
+    def exports(self) -> list[str]:
+        """Weights that the owner keeps beside the model, such as a quantised copy."""
+        found = (name for name in self.files if name.endswith(_WEIGHTS_ENDINGS) and not is_weights(name))
+        return [name for name in found if not name.startswith((f"{FOLDER}/", "training_args"))]
 
     @cached_property
     def manifest(self) -> dict[str, Any] | None:
@@ -82,9 +102,8 @@ class Commit:
 
 
 def is_weights(name: str) -> bool:
-    """Of the repository's own model, in any of the forms that Transformers or PEFT would load."""
-    stems, endings = ("model", "pytorch_model", "adapter_model"), (".safetensors", ".bin", ".index.json")
-    return "/" not in name and name.startswith(stems) and name.endswith(endings)
+    """Whether Transformers or PEFT would load this file unasked, as the repository's model."""
+    return bool(_LOADED_WEIGHTS.fullmatch(name))
 
 
 class Repository:
@@ -113,11 +132,45 @@ class Repository:
             # `create_repo` passes anyone who can read. Announcing a file takes the right to write, and sends nothing.
             self.api.preupload_lfs_files(self.id, [CommitOperationAdd("README.md", b"")], create_pr=create_pr)
             self.check_visibility()
-            if self.branch != MAIN and not create_pr:
-                self.api.create_branch(self.id, branch=self.branch, exist_ok=True)
 
     def head(self) -> Commit:
-        return Commit(self, self.api.model_info(self.id, revision=self.branch).sha)
+        """A branch that does not exist yet holds nothing."""
+        try:
+            return Commit(self, self.api.model_info(self.id, revision=self.branch).sha)
+        except RevisionNotFoundError:
+            if self.create_pr:
+                raise
+            return Commit(self, None)
+
+    @contextmanager
+    def branch_for(self, state_id: str | None, lineage: dict[str, Any]) -> Iterator[Commit]:
+        """The commit to build on. A new branch forks from `main` where this state did, and stays only if it is used."""
+        if (head := self.head()).sha or self.branch == MAIN:
+            yield head
+            return
+        history = [Commit(self, commit.commit_id, is_fork=True) for commit in self.api.list_repo_commits(self.id)]
+        fork = next((commit for commit in history if self.is_parent(commit, state_id, lineage)), history[-1])
+        self.api.create_branch(self.id, branch=self.branch, revision=fork.sha)
+        try:
+            yield fork
+        except BaseException:
+            with suppress(CheckpointError), explained(self.id):
+                if self.head().sha == fork.sha:
+                    self.api.delete_branch(self.id, branch=self.branch)
+            raise
+
+    def ref_with(self, name: str) -> str | None:
+        """A branch, tag or pull request whose history holds this file. Whoever can read one can read them all."""
+        refs = self.api.list_repo_refs(self.id, include_pull_requests=True)
+        seen: set[str] = set()
+        for ref in [*refs.branches, *refs.tags, *(refs.pull_requests or [])]:
+            if ref.target_commit in seen:
+                continue
+            commits = {commit.commit_id for commit in self.api.list_repo_commits(self.id, revision=ref.target_commit)}
+            if any(self.api.file_exists(self.id, name, revision=sha) for sha in commits - seen):
+                return ref.ref
+            seen |= commits
+        return None
 
     def check_visibility(self) -> None:
         """Asked anew each time, since it can be changed on the Hub at any moment."""
@@ -148,8 +201,9 @@ class Repository:
             return
         raise CheckpointError(
             f"{self.id} holds a model that this one was not continued from: someone else has pushed to it, or it is "
-            "another model's repository. Nothing was replaced. Learn the task again from the repository's model, or "
-            "push to another repository or branch. To replace it all the same, push with `overwrite`."
+            "another model's repository. Nothing was replaced. Learn the task again from the repository's model, "
+            "push to a new branch, or open a pull request with `create_pr`. To replace it all the same, push "
+            "with `overwrite`."
         )
 
     def tag_name(self, tasks: int) -> str:

@@ -14,13 +14,13 @@ import yaml
 CUT, CUT_AFTER = "cut", "cut after doing the work"
 """Faults besides an HTTP status."""
 LARGE = (".safetensors", ".parquet", ".bin")
-_EXTRA_REQUESTS = r"DELETE .*|.*/(branch|commits)/.*|.*/tree/[^/]+/.+"
+_EXTRA_REQUESTS = r"DELETE .*|.*/(branch|commits)/.*|.*/refs|.*/tree/[^/]+/.+"
 _EXTRA_FIELDS = ("private", "siblings", "lfs")
 _REPO = r"([^/]+/[^/]+?)"
 
 
 class Refusal(Exception):
-    """Its arguments are a status and an error code."""
+    """As a fault too. Its arguments are a status, an error code, and maybe the server's words."""
 
 
 @dataclass
@@ -32,12 +32,14 @@ class Repo:
     tags: dict[str, str] = field(default_factory=dict)
     pulls: dict[str, str] = field(default_factory=dict)
     descriptions: dict[str, str] = field(default_factory=dict)
+    parents: dict[str, str | None] = field(default_factory=dict)
 
     def commit(self, changes, branch="main", pull=False):
         """None deletes a file."""
         files = self.commits.get(self.branches.get(branch), {}) | changes
         sha = hashlib.sha1(f"{id(self)} {len(self.commits)}".encode()).hexdigest()
         self.commits[sha] = {name: content for name, content in files.items() if content is not None}
+        self.parents[sha] = self.branches.get(branch)
         if pull:
             self.pulls[f"refs/pr/{len(self.pulls) + 1}"] = sha
         else:
@@ -90,13 +92,16 @@ class _Handler(BaseHTTPRequestHandler):
         try:
             if isinstance(fault, int):
                 raise Refusal(fault, "")
+            if isinstance(fault, Refusal):
+                raise fault
             if hub.minimal and re.fullmatch(_EXTRA_REQUESTS, request):
                 raise Refusal(404, "")
             if callable(fault):
                 fault()
             status, content, headers = self.route(request)
         except Refusal as refusal:
-            status, content, headers = refusal.args[0], {"error": "refused"}, {"X-Error-Code": refusal.args[1]}
+            status, code, words = (*refusal.args, "refused")[:3]
+            content, headers = {"error": words}, {"X-Error-Code": code}
         if fault == CUT_AFTER:
             return
         if hub.minimal and not isinstance(content, bytes):
@@ -120,9 +125,10 @@ class _Handler(BaseHTTPRequestHandler):
             rf"POST /{_REPO}\.git/info/lfs/objects/batch": self.batch,
             "PUT /blobs/(.+)": self.put,
             f"POST /api/models/{_REPO}/commit/(.+)": self.commit,
-            f"POST /api/models/{_REPO}/branch/(.+)": self.branch,
+            f"(?:POST|DELETE) /api/models/{_REPO}/branch/(.+)": self.branch,
             f"(?:POST|DELETE) /api/models/{_REPO}/tag/(.+)": self.tag,
             f"GET /api/models/{_REPO}/tree/([^/]+)(/.+)?": self.tree,
+            f"GET /api/models/{_REPO}/refs": self.refs,
             f"GET /api/models/{_REPO}/commits/(.+)": self.history,
             f"GET /api/models/{_REPO}(?:/revision/(.+))?": self.info,
             f"(?:GET|HEAD) /{_REPO}/resolve/([^/]+)/(.+)": self.download,
@@ -196,9 +202,12 @@ class _Handler(BaseHTTPRequestHandler):
 
     def branch(self, name, branch):
         repo = self.repo(name, write=True)
-        if branch in repo.branches:
+        if self.command == "DELETE":
+            del repo.branches[branch]
+        elif branch in repo.branches:
             raise Refusal(409, "")
-        repo.branches[branch] = repo.branches["main"]
+        else:
+            repo.branches[branch] = repo.resolve(json.loads(self.body).get("startingPoint", "main"))
         return {}
 
     def tag(self, name, revision):
@@ -221,7 +230,19 @@ class _Handler(BaseHTTPRequestHandler):
 
     def history(self, name, revision):
         details = {"authors": [], "date": "2026-01-01T00:00:00.000Z", "title": "", "message": ""}
-        return [{"id": sha, **details} for sha in reversed(self.repo(name).commits)]
+        repo = self.repo(name)
+        commits = [repo.resolve(revision)]
+        while parent := repo.parents[commits[-1]]:
+            commits.append(parent)
+        return [{"id": sha, **details} for sha in commits]
+
+    def refs(self, name):
+        def listed(prefix, refs):
+            return [{"name": name, "ref": prefix + name, "targetCommit": sha} for name, sha in refs.items()]
+
+        repo = self.repo(name)
+        found = {"branches": listed("refs/heads/", repo.branches), "tags": listed("refs/tags/", repo.tags)}
+        return found | {"converts": [], "pullRequests": listed("", repo.pulls if "include_prs" in self.path else {})}
 
     def info(self, name, revision):
         repo = self.repo(name)

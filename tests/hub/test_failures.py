@@ -6,7 +6,7 @@ from transformers import TrainerCallback
 from hf_incremental import CheckpointError, IncrementalError, rename_label
 from hf_incremental.checkpoint.locate import read_manifest
 from tests import tiny
-from tests.hub.server import CUT, CUT_AFTER
+from tests.hub.server import CUT, CUT_AFTER, Refusal
 from tests.tiny import FIRST, SECOND, THIRD
 
 
@@ -41,7 +41,7 @@ def test_the_later_of_two_pushes_is_refused_and_both_survive(hub, pushed, learn,
 def test_a_push_during_the_upload_is_not_replaced(hub, pushed, learn):
     trainer = learn("ann/intents")
     hub.faults["POST .*/commit/"] = lambda: pushed.commit({"notes.txt": b"mine"})
-    with pytest.raises(CheckpointError, match=r"someone else pushed.*412.*is safe in"):
+    with pytest.raises(CheckpointError, match=r"412.*someone else pushed.*is safe in"):
         trainer.push_to_hub()
     hub.faults.clear()
     trainer.push_to_hub()
@@ -125,8 +125,68 @@ def test_a_model_without_a_state_is_not_pushed(hub, push, make_trainer, stock_mo
     assert not hub.repos
 
 
-def test_a_push_has_succeeded_even_if_the_history_cannot_be_listed(hub, push, learn):
+def test_a_push_has_succeeded_even_if_the_history_cannot_be_listed(hub, push, learn, caplog):
     assert push("--hub-rows", "none").status == 0
     hub.faults["GET .*/commits/"] = CUT
     learn("ann/intents").push_to_hub(hub_rows="none")
-    assert any("/commits/" in request for request in hub.requests) and "task-2" in hub.repos["ann/intents"].tags
+    assert "could not be searched for replay rows" in caplog.text and "task-2" in hub.repos["ann/intents"].tags
+
+
+def test_the_owners_other_files_stay(hub, pushed, learn, caplog):
+    names = ["model_int8.safetensors", "model.fp16.safetensors", "pytorch_model_v1.bin", "onnx/model.onnx"]
+    own = dict.fromkeys([*names, "model_notes.index.json", "incremental/notes.md"], b"mine")
+    shards = dict.fromkeys(["model-00001-of-00002.safetensors", "model.safetensors.index.json"], b"stale")
+    pushed.commit(own | shards)
+    learn("ann/intents").push_to_hub()
+    assert own.items() <= pushed.files("task-2").items() and not shards.keys() & pushed.files("task-2").keys()
+    assert "did not update: 'model_int8.safetensors'" in caplog.text
+
+
+def test_a_repository_with_only_an_exported_model_is_not_empty(hub, push):
+    hub.create("ann/intents", private=True).commit({"model_int8.safetensors": b"mine", "config.json": b"{}"})
+    assert "not continued from" in push().err
+
+
+def test_a_new_branch_is_a_way_out_of_a_conflict(hub, pushed, learn):
+    late = learn("ann/intents", THIRD)
+    learn("ann/intents", SECOND).push_to_hub()
+    tags = dict(pushed.tags)
+    commit = late.push_to_hub(revision="late")
+    assert read_manifest("ann/intents")["labels"] == FIRST + SECOND
+    assert read_manifest("ann/intents@late")["labels"] == FIRST + THIRD
+    assert pushed.parents[commit.oid] == tags["task-1"] and pushed.tags == tags | {"late-task-2": commit.oid}
+
+
+def test_a_branch_that_holds_another_model_is_refused_like_main(hub, pushed, learn):
+    late = learn("ann/intents", THIRD)
+    learn("ann/intents", SECOND).push_to_hub(revision="trial")
+    with pytest.raises(CheckpointError, match="not continued from"):
+        late.push_to_hub(revision="trial")
+    assert read_manifest("ann/intents@trial")["labels"] == FIRST + SECOND
+
+
+@pytest.mark.parametrize(("step", "fault"), [("PUT ", 403), ("/commit/", 500), ("/commit/", CUT_AFTER)])
+def test_a_failed_push_leaves_no_empty_branch(hub, push, step, fault):
+    hub.faults[step] = fault
+    assert push("--branch", "trial").status == 2
+    assert list(hub.repos["ann/intents"].branches) == ["main", *["trial"] * (fault == CUT_AFTER)]
+    hub.faults.clear()
+    assert push("--branch", "trial").status == 0
+
+
+def test_checking_a_push_creates_no_branch(hub, pushed, learn):
+    learn("ann/intents", push_to_hub=True, hub_revision="trial", hub_strategy="end")
+    assert list(pushed.branches) == ["main"]
+
+
+@pytest.mark.parametrize("step", ["/repos/create", "/preupload/", "/objects/batch", "/commit/"])
+def test_a_full_account_is_not_blamed_on_the_token(hub, push, step):
+    hub.faults[step] = Refusal(403, "", "Private repository storage limit reached")
+    message = push().err
+    assert '403, "Private repository storage limit reached"' in message and "token" not in message
+
+
+@pytest.mark.parametrize("status", [400, 401, 403, 412, 429, 500])
+def test_the_servers_words_are_kept(hub, push, status):
+    hub.faults["/commit/"] = Refusal(status, "", "The office is closed")
+    assert f'{status}, "The office is closed"' in push().err

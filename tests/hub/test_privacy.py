@@ -143,3 +143,21 @@ def test_sft_trainer_pushes_neither_its_own_files_nor_generated_rows(hub, tmp_pa
     assert (tmp_path / "run" / ROWS).exists() and not rows_were_sent(hub)
     assert not [name for name, content in files.items() if str(tmp_path).encode() in content]
     assert "| What the base model knew |" in files["README.md"].decode()
+
+
+@pytest.mark.parametrize("ref", ["refs/heads/trial", "refs/tags/trial-task-1", "refs/pr/1"])
+def test_rows_under_any_branch_tag_or_pull_request_are_pointed_out(hub, push, caplog, ref):
+    assert push(*(["--create-pr"] if "/pr/" in ref else ["--branch", "trial"])).status == 0
+    repo = hub.repos["ann/intents"]
+    if "/heads/" in ref:
+        repo.commit({ROWS: None}, "trial")
+        repo.tags.clear()
+    elif "/tags/" in ref:
+        del repo.branches["trial"]
+    assert push("--hub-rows", "none").status == 0
+    assert f"still do, under {ref}," in caplog.text
+
+
+def test_a_history_without_rows_gives_no_warning(hub, push, caplog):
+    assert [push("--hub-rows", "none", *flags).status for flags in ([], ["--branch", "trial"])] == [0, 0]
+    assert "replay rows" not in caplog.text

@@ -51,3 +51,14 @@ def test_the_trainer_proposes_to_the_repository_that_it_is_given(hub, pushed, le
     with pytest.raises(IncrementalError, match="create_pull_request"):
         trainer.push_to_hub(create_pull_request=True)
     assert "ann/other" not in hub.repos
+
+
+def test_the_command_opens_one_unless_there_is_nothing_to_propose(hub, push):
+    assert f"as refs/pr/1, with its replay rows, which are raw data.\n{hub.url}/ann/intents/discussions/1" in (
+        push("--create-pr").out
+    )
+    repo = hub.repos["ann/intents"]
+    repo.branches["main"] = repo.pulls["refs/pr/1"]
+    assert "no pull request was opened" in push("--create-pr").out
+    assert push("--create-pr", "--branch", "missing").status == 2
+    assert (list(repo.branches), list(repo.pulls)) == (["main"], ["refs/pr/1"])
