@@ -13,7 +13,7 @@ from hf_incremental.files.scratch import scratch_folder
 from hf_incremental.files.table import Modality, Request, Table
 
 BATCH_ROWS = 256
-CSV_AS_TEXT = {"na_filter": False, "converters": dict.fromkeys(range(1_000), str)}
+MISSING_NUMBERS = ["", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "None"]
 MEDIA: dict[type, Modality] = {datasets.Image: "image", datasets.Audio: "audio"}
 
 
@@ -42,15 +42,24 @@ def read_hub(name: str, request: Request) -> Table:
     source = {"path": name, "name": request.options.subset, "cache_dir": str(scratch_folder())}
     try:
         builder = datasets.load_dataset_builder(**source)
-        # Where the data set declares no types, the CSV loader would read NA as empty and 007 as 7.
-        untyped = builder.name == "csv" and not builder.info.features
-        splits = datasets.load_dataset(**source, **(CSV_AS_TEXT if untyped else {}))
+        splits = datasets.load_dataset(
+            **source, **(_csv_options(builder.info.features) if builder.name == "csv" else {})
+        )
     except Exception as error:  # The client, its transport and each format's builder raise unrelated types.
         raise DataError(
             f"{name}: no such file or folder, and it cannot be loaded from the Hub ({error}). "
             "Check the name and your login; --subset names a configuration."
         ) from error
     return _split_table(name, splits, request)
+
+
+def _csv_options(features: datasets.Features | None) -> dict[str, Any]:
+    """Left to itself, the loader reads the text NA as empty, and without declared types 007 as 7."""
+    if not features:
+        return {"na_filter": False, "converters": dict.fromkeys(range(1_000), str)}
+    numbers = [name for name, one in features.items() if isinstance(one, datasets.Value) and "string" not in one.dtype]
+    missing = {name: MISSING_NUMBERS if name in numbers else [""] for name in features}
+    return {"keep_default_na": False, "na_values": missing}
 
 
 def _split_table(name: str, data: datasets.Dataset | datasets.DatasetDict, request: Request) -> Table:

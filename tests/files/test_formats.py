@@ -97,10 +97,19 @@ def test_two_sheets_of_rows_need_a_choice(read):
     assert read(book, "book.xlsx", split="june").rows.to_list() == [{"text": "c", "label": "d"}]
 
 
-def test_a_hub_data_set_keeps_its_texts_and_stays_out_of_the_cache(monkeypatch, tmp_path):
+TYPES = """---
+dataset_info:
+  features: [{name: text, dtype: string}, {name: label, dtype: %s}, {name: weight, dtype: float64}]
+---
+"""
+
+
+@pytest.mark.parametrize("card", ["", TYPES % "string", TYPES % "{class_label: {names: ['007', None]}}"])
+def test_a_hub_data_set_keeps_its_texts_and_stays_out_of_the_cache(monkeypatch, tmp_path, card):
     """The real loader, on a folder that stands in for the repository."""
     Path("repository").mkdir()
-    Path("repository/train.csv").write_text("text,label\nNA,007\nnull,01\n")
+    Path("repository/train.csv").write_text("text,label,weight\nNA,007,NA\nnull,None,\n01,007,1\n")
+    Path("repository/README.md").write_text(card)
 
     def from_folder(load):
         def call(path, name, cache_dir, **more):
@@ -112,7 +121,7 @@ def test_a_hub_data_set_keeps_its_texts_and_stays_out_of_the_cache(monkeypatch, 
     for function in ("load_dataset", "load_dataset_builder"):
         monkeypatch.setattr(datasets, function, from_folder(getattr(datasets, function)))
     rows = read_examples("shop/tickets", ReadOptions(subset="default")).rows
-    assert rows.to_dict() == {"text": ["NA", "null"], "label": ["007", "01"]}
+    assert rows.to_dict() == {"text": ["NA", "null", "01"], "label": ["007", "None", "007"]}
 
 
 @pytest.mark.parametrize("source", ["trian.csv", "data/trian.csv", "photos", "temporary/photos", "./a/b", "a/b/c", ""])

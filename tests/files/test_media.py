@@ -95,6 +95,51 @@ def test_images_become_rgb_as_a_viewer_shows_them(image, pixel):
     assert open_image({"bytes": png(image)}).getpixel((0, 0)) == (pixel,) * 3
 
 
+def tiff(values):
+    stream = io.BytesIO()
+    Image.fromarray(values.view(np.int32) if values.dtype == np.uint32 else values).save(stream, "TIFF")
+    # Pillow writes only signed values, so the sample format's entry is changed.
+    signed, unsigned = (b"\x53\x01\x03\x00\x01\x00\x00\x00" + code for code in (b"\x02", b"\x01"))
+    return stream.getvalue().replace(signed, unsigned) if values.dtype == np.uint32 else stream.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("kind", "white"),
+    [
+        *(("float32", white) for white in (1, 255, 65_535)),
+        *(("int32", white) for white in (255, 65_535, 2**31 - 1)),
+        ("uint32", 2**32 - 1),
+    ],
+)
+def test_a_deep_tiff_gives_the_picture_that_8_bits_would(kind, white):
+    picture = np.array([[0, 60, 150, 220]])
+    seen = open_image({"bytes": tiff((picture / 255 * white).astype(kind))})
+    assert np.abs(np.asarray(seen)[..., 0] - picture).max() <= 1
+
+
+@pytest.mark.parametrize(
+    ("kind", "values"),
+    [
+        ("float32", [-1, -0.6, 1]),
+        ("float32", [0, 0.25, 1.25]),
+        ("int32", [-1000, -600, 1000]),
+        ("uint16", [0, 800, 4000]),
+    ],
+)
+def test_a_range_that_would_look_black_is_stretched(kind, values):
+    assert np.asarray(open_image({"bytes": tiff(np.array([values], kind))}))[0, :, 0].tolist() == [0, 51, 255]
+
+
+def test_nan_names_its_file():
+    soundfile.write("gap.wav", np.array([0, np.nan, 0.5]), 16_000, "FLOAT")
+    with pytest.raises(DataError, match=r"gap\.wav has samples that are NaN"):
+        decode_audio({"path": "gap.wav"}, 16_000)
+    with pytest.raises(DataError, match=r"gap\.tif is not a readable image .*NaN"):
+        open_image({"path": "gap.tif", "bytes": tiff(np.array([[0, np.nan]], "float32"))})
+    result = read_examples(folder({"a/gap.wav": Path("gap.wav").read_bytes(), "a/tone.wav": wav()}), ReadOptions())
+    assert len(result.rows) == 1 and "the first is root/a/gap.wav" in result.notes[0]
+
+
 def test_a_rotated_photo_is_set_upright():
     exif = Image.Exif()
     exif[0x0112] = 6
