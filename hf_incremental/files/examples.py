@@ -6,9 +6,11 @@ from dataclasses import dataclass
 import datasets
 
 from hf_incremental.errors import DataError
+from hf_incremental.files.exports import settle_answers
 from hf_incremental.files.inputs import InputColumns
 from hf_incremental.files.roles import find_target
 from hf_incremental.files.sources import open_table
+from hf_incremental.files.span_tags import tag_spans
 from hf_incremental.files.storage import store
 from hf_incremental.files.table import Item, Modality, Request, Table, Target, is_empty
 from hf_incremental.files.targets import STRING, TARGET_COLUMNS, TargetColumn
@@ -56,16 +58,19 @@ def read_examples(
     """
     request = Request(options, default_split, target, predicting=False)
     with open_table(source, request) as table:
+        settle_answers(table, request)
         inputs = InputColumns(table, request)
         features = datasets.Features({key: INPUT_FEATURES[key] for key in inputs.keys})
         if request.labelled:
             index = find_target(table, request, inputs.indices)
+            if target == "tags":
+                tag_spans(table, inputs.indices[0], index, known_labels)
             targets = TARGET_COLUMNS[target](table, request, known_labels, training)
             features["label"] = targets.feature
             rows = store(_labelled(table, inputs, index, targets, training), features, targets.settle)
         else:
             rows = store((item for _, _, item in _usable(table, inputs)), features, lambda: None)
-        notes = table.notes + inputs.notes("skipped")
+        notes = table.summary()
     if not len(rows) or (table.continuous and not any(text.strip() for text in rows["text"])):
         wanted = f"both {inputs.modality} and a label" if request.labelled else "text"
         raise DataError(" ".join([f"{table.name} has no rows with {wanted}. Check the file and its columns.", *notes]))
@@ -73,11 +78,8 @@ def read_examples(
 
 
 def _usable(table: Table, inputs: InputColumns) -> Iterator[tuple[int, list[object], Item]]:
-    for number, cells in table.rows:
-        if cells == table.columns and len(cells) > 1:
-            # Left behind when exports are joined end to end.
-            inputs.skip("repeated headers", f"row {number}")
-        elif item := inputs.read(number, cells):
+    for number, cells in table.filled_rows():
+        if item := inputs.read(number, cells):
             yield number, cells, item
 
 

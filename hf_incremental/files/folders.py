@@ -6,6 +6,7 @@ from pathlib import Path
 
 from hf_incremental.errors import DataError
 from hf_incremental.files import running_text
+from hf_incremental.files.exports import rasa
 from hf_incremental.files.table import Modality, Request, Table, quoted
 
 SUFFIXES: dict[Modality, list[str]] = {
@@ -29,6 +30,8 @@ def read_folder(root: Path, request: Request) -> Table:
         return _texts(root, request, notes)
     files = [(path, MODALITIES.get(path.suffix.lower())) for path in _walk(root)]
     modalities = {modality for _, modality in files if modality}
+    if not modalities and (intents := [path for path, _ in files if path.suffix.lower() in rasa.SUFFIXES]):
+        return rasa.read_yaml_folder(root, intents, request, notes)
     if len(modalities) != 1:
         raise DataError(
             f"{root} holds {'both images and audio' if modalities else 'no images or audio'}. "

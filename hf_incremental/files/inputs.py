@@ -1,7 +1,6 @@
 """The model's inputs in a table, and the stream of them that `predict` reads."""
 
 import unicodedata
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -30,8 +29,7 @@ class InputColumns:
         self.keys = ["tokens"] if words else [self.modality, "text_pair"][: len(self.indices)]
         self._table = table
         self._target = request.target
-        self._counts: Counter[str] = Counter()
-        self._first: dict[str, str] = {}
+        self._outcome = "no prediction for" if request.predicting else "skipped"
 
     def read(self, number: int, cells: list[Any]) -> Item | None:
         """The row's input, with media undecoded, or None if the model cannot use it."""
@@ -58,7 +56,9 @@ class InputColumns:
 
     def _words(self, number: int, cell: Any) -> list[str]:
         whole = cell if isinstance(cell, list) else text_in(cell, self._table.name, number, "text")
-        return [self._text(number, word, "text") for word in items_of(whole)]
+        # Prodigy writes each word as an object, with its offsets.
+        words = (one.get("text") if isinstance(one, dict) and "start" in one else one for one in items_of(whole))
+        return [self._text(number, word, "text") for word in words]
 
     def _decodes(self, number: int, cell: Any) -> bool:
         try:
@@ -69,14 +69,7 @@ class InputColumns:
         return True
 
     def skip(self, kind: str, where: str) -> None:
-        self._counts[kind] += 1
-        self._first.setdefault(kind, where)
-
-    def notes(self, outcome: str) -> list[str]:
-        return [
-            f"{self._table.name}: {outcome} {kind} ({count:,}; the first is {self._first[kind]})."
-            for kind, count in self._counts.items()
-        ]
+        self._table.count(f"{self._outcome} {kind}", where)
 
 
 @dataclass
@@ -105,7 +98,7 @@ class InputStream:
     @property
     def notes(self) -> list[str]:
         """Complete once the last chunk has been read."""
-        return self._table.notes + self._input.notes("no prediction for")
+        return self._table.summary()
 
     def __enter__(self) -> "InputStream":
         return self

@@ -6,6 +6,7 @@ from typing import Any
 
 from hf_incremental.errors import DataError
 from hf_incremental.files.decoding import TextFile
+from hf_incremental.files.exports import flat_record, rasa
 from hf_incremental.files.roles import names_input
 from hf_incremental.files.table import Request, Table, check_fits_in_memory
 
@@ -27,6 +28,10 @@ def read_json(file: TextFile, request: Request) -> Table:
 def _records(document: Any, request: Request) -> list[Any]:
     if not isinstance(document, dict):
         return document if isinstance(document, list) else [document]
+    if (examples := rasa.json_examples(document)) is not None:
+        return examples
+    if flat_record(document) is not document:
+        return [document]
     values = list(document.values())
     lists = [value for value in values if isinstance(value, list)]
     if len(lists) == 1 and not names_input(list(document), request):
@@ -53,7 +58,7 @@ def _table_from_records(name: str, read: Callable[[], Iterator[tuple[int, Any]]]
         for number, record in read():
             if not isinstance(record, dict | str):
                 raise DataError(f'{name}, row {number}: not an object. Write it as {{"text": …, "label": …}}.')
-            yield number, record if isinstance(record, dict) else {"text": record}
+            yield number, flat_record(record) if isinstance(record, dict) else {"text": record}
 
     # A pass of its own, since a key may first appear in the last record.
     keys: dict[str, Any] = {}

@@ -16,6 +16,8 @@ MAX_LABEL_CHARACTERS = 1_000
 UNIQUE_CHECK_ROWS = 20
 UNIQUE_SHARE = 0.9
 WHOLE_NUMBER = re.compile(r"(0|-?[1-9][0-9]*)(?:\.0+)?")
+# doccano's. It leaves C# and #urgent whole.
+JOINING_HASH = re.compile(r"(?<=\S)#(?=\w)")
 STRAY_PUNCTUATION = re.compile(r"(?<=\w)(?:[_-]|[.,;:]\Z)")
 SPREADSHEET_ERROR = re.compile(r"#(?:N/A|REF!|VALUE!|NAME\?|DIV/0!|NUM!|NULL!)")
 
@@ -42,7 +44,7 @@ class Spellings:
         """The spellings of a row's labels, without the empty ones."""
         spellings = []
         for item in items:
-            if isinstance(item, list | dict | bytes):
+            if isinstance(item, list | tuple | dict | bytes):
                 raise self._error(number, "the label is a nested value. Name a column of labels with --label-column.")
             if spelling := _spelling(item):
                 if spelling not in self._first_row:
@@ -60,6 +62,18 @@ class Spellings:
         if SPREADSHEET_ERROR.fullmatch(spelling):
             raise self._error(number, f"the label is the spreadsheet error {spelling}. Correct its formula.")
         self._first_row[spelling] = number
+
+    def split_joined(self) -> dict[str, list[str]]:
+        """The parts of each new spelling such as a#b, if the column shows that # joins labels, as a alone would."""
+        new = [] if self._options.exact_labels else [one for one in self._counts if one not in self.known]
+        joined = {spelling: parts for spelling in new if len(parts := JOINING_HASH.split(spelling)) > 1}
+        if not any(part in self._counts or part in self.known for parts in joined.values() for part in parts):
+            return {}
+        for spelling, parts in joined.items():
+            count, number = self._counts.pop(spelling), self._first_row.pop(spelling)
+            self._counts.update(dict.fromkeys(parts, count))
+            self._first_row |= {part: number for part in parts if part not in self._first_row}
+        return joined
 
     def settle(self, training: bool, column_is_certain: bool) -> tuple[dict[str, str], list[str]]:
         """The label that each spelling stands for, and notes for the summary."""

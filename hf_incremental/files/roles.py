@@ -52,9 +52,15 @@ SOURCE = Role("text", ("text source src input prompt instruction question docume
 # Data sets that have both keep the names in label_text and bare ids in label.
 LABEL = Role(
     "label",
-    ("labeltext labelname", "label", "labels class category intent target sentiment topic tag tags", "score rating"),
+    (
+        "labeltext labelname",
+        "label",
+        "labels class category intent target sentiment topic tag tags",
+        "score rating",
+        "cats",
+    ),
 )
-TAGS = Role("label", ("nertags nerlabels ner", "tags labels tag label", "upos postags"))
+TAGS = Role("label", ("nertags nerlabels ner", "tags labels tag label", "upos postags", "entities spans"))
 ANSWER = Role("label", ("target tgt output completion response answer summary highlights translation", "label labels"))
 REPLY = Role("label", ("output completion response answer",))
 
@@ -124,6 +130,8 @@ def find_inputs(table: Table, request: Request) -> list[int]:
 
 
 def find_target(table: Table, request: Request, inputs: Sequence[int]) -> int:
+    if table.target is not None:
+        return table.target
     index = TARGET_ROLES.get(request.target, LABEL).find(table, request.options.label_column)
     if index in inputs:
         raise DataError(

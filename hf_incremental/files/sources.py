@@ -12,14 +12,17 @@ from typing import IO, Any
 from hf_incremental.errors import DataError
 from hf_incremental.files import conll, data_sets, folders, json_files, running_text, text_files, workbooks
 from hf_incremental.files.decoding import TextFile
+from hf_incremental.files.exports import argilla, rasa
 from hf_incremental.files.table import Request, Table
 
+ARCHIVES = (".gz", ".zip")
 TEXT_READERS = {
     ".csv": text_files.read_delimited,
     **dict.fromkeys([".tsv", ".tab"], text_files.read_tabbed),
     **dict.fromkeys([".json", ".jsonl", ".ndjson"], json_files.read_json),
     **dict.fromkeys(running_text.SUFFIXES, text_files.read_plain),
     **dict.fromkeys(conll.SUFFIXES, conll.read_conll),
+    **dict.fromkeys(rasa.SUFFIXES, rasa.read_yaml),
     "": text_files.read_unnamed,
 }
 BINARY_READERS = {
@@ -68,6 +71,8 @@ def _open(source: str, request: Request, stack: ExitStack) -> Table:
         if _could_be_hub_id(source):
             return data_sets.read_hub(source, request)
         raise DataError(f"{source}: no such file or folder. Check the path; a Hub data set is written owner/name.")
+    if (path / ".argilla").is_dir() and (path / argilla.RECORDS).is_file():
+        return _open(str(path / argilla.RECORDS), request, stack)
     if path.is_dir():
         saved = (path / "state.json").exists() or (path / "dataset_dict.json").exists()
         return data_sets.read_saved(path, request) if saved else folders.read_folder(path, request)
@@ -75,6 +80,8 @@ def _open(source: str, request: Request, stack: ExitStack) -> Table:
         return BINARY_READERS[suffix](path, request)
     if suffix in TEXT_READERS:
         return _read_text(source, suffix, stack.enter_context(path.open("rb")), request, stack)
+    if suffix in ARCHIVES:
+        raise DataError(f"{source}: {suffix} files cannot be read. Unpack it, and name the file inside.")
     raise DataError(
         f"{source}: {suffix} files cannot be read. Use .csv, .tsv, .xlsx, .json, .jsonl, .parquet, .conll or .txt."
     )
@@ -83,7 +90,7 @@ def _open(source: str, request: Request, stack: ExitStack) -> Table:
 def _could_be_hub_id(source: str) -> bool:
     """A mistyped path must not be sent to the Hub."""
     path = Path(source)
-    file_suffixes = {*TEXT_READERS, *BINARY_READERS, ".gz", ".zip"} - {""}
+    file_suffixes = {*TEXT_READERS, *BINARY_READERS, *ARCHIVES} - {""}
     return (
         re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source, re.ASCII) is not None
         and path.suffix.lower() not in file_suffixes

@@ -2,9 +2,10 @@
 
 import json
 import math
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import chain, islice
 from typing import Any, Literal
 
 from hf_incremental.errors import DataError
@@ -12,6 +13,7 @@ from hf_incremental.read_options import ReadOptions
 
 MAX_FIELD_CHARACTERS = 10_000_000
 MAX_WHOLE_BYTES = 250_000_000
+ROWS_AHEAD = 1_000
 
 Modality = Literal["text", "image", "audio"]
 Target = Literal["single_label", "multi_label", "regression", "tags", "text", "text_to_text"]
@@ -64,6 +66,38 @@ class Table:
     """The source itself lists its classes, so their column cannot be a mistake."""
     continuous: bool = False
     """The rows are pieces of running text."""
+    target: int | None = None
+    """The column with the labels, where the source itself says which it is."""
+    _counts: Counter[str] = field(default_factory=Counter)
+    _first: dict[str, str] = field(default_factory=dict)
+
+    def ahead(self) -> list[Row]:
+        """The next rows that have cells, which stay to be read."""
+        rows = list(islice(self.rows, ROWS_AHEAD))
+        self.rows = chain(rows, self.rows)
+        return [row for row in rows if row[1]]
+
+    def filled_rows(self) -> Iterator[Row]:
+        """The rows without the empty ones and repeated headers, which are counted."""
+        header = list(self.columns)
+
+        def is_filled(row: Row) -> bool:
+            # A header is left behind when exports are joined end to end.
+            repeated = row[1] == header and len(header) > 1
+            if skipped := repeated or all(map(is_empty, row[1])):
+                self.count(f"skipped {'repeated headers' if repeated else 'empty rows'}", f"row {row[0]}")
+            return not skipped
+
+        return self.rows if self.continuous else filter(is_filled, self.rows)
+
+    def count(self, what: str, where: str) -> None:
+        self._counts[what] += 1
+        self._first.setdefault(what, where)
+
+    def summary(self) -> list[str]:
+        """The notes, and what has been counted so far."""
+        counted = (f"{what} ({count:,}; the first is {self._first[what]})" for what, count in self._counts.items())
+        return self.notes + [f"{self.name}: {line}." for line in counted]
 
 
 def cell_text(cell: Any) -> str:

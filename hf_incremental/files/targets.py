@@ -9,13 +9,15 @@ import datasets
 
 from hf_incremental.errors import DataError
 from hf_incremental.files.labels import Spellings
-from hf_incremental.files.lists import items_of
+from hf_incremental.files.lists import items_of, parsed, unwrapped
 from hf_incremental.files.regression import Numbers
 from hf_incremental.files.storage import Rename
-from hf_incremental.files.table import Item, Request, Table, cell_text, text_in
+from hf_incremental.files.table import Item, Request, Table, cell_text, quoted, text_in
 
 STRING = datasets.Value("string")
 WORD_A_ROW_CHECK_ROWS = 20
+BROKEN_OBJECT = re.compile(r"""\{\s*["']?\w+["']?\s*:""")
+ONE_LABEL = "Keep one label a row, or start a model with --task multi-label."
 
 
 class TargetColumn(ABC):
@@ -38,9 +40,14 @@ class TargetColumn(ABC):
         return DataError(f"{self._table.name}, row {number}: {problem}")
 
 
+def _alone(cell: Any) -> Any:
+    """Labelling tools write even one answer as a list."""
+    return cell[0] if isinstance(cell, list) and len(cell) == 1 else cell
+
+
 class TextTarget(TargetColumn):
     def read(self, number: int, cell: Any, item: Item) -> str:
-        return text_in(cell, self._table.name, number, "label")
+        return text_in(_alone(cell), self._table.name, number, "label")
 
 
 class NumberTarget(TargetColumn):
@@ -51,7 +58,7 @@ class NumberTarget(TargetColumn):
         self._numbers = Numbers(table.name)
 
     def read(self, number: int, cell: Any, item: Item) -> float:
-        return self._numbers.read(number, cell)
+        return self._numbers.read(number, _alone(unwrapped(parsed(cell))))
 
     def settle(self) -> None:
         self._numbers.check_decimal_marks()
@@ -64,6 +71,15 @@ class NamedTarget(TargetColumn):
         self._training = training
         self._column_is_certain = table.declares_labels or bool(request.options.label_column)
 
+    def _listed(self, number: int, cell: Any) -> list[Any] | None:
+        """The labels of a cell that is a list or an object, or has one printed in it."""
+        if isinstance(cell, str) and cell.strip() in self._spellings.known:
+            return [cell]
+        value = unwrapped(parsed(cell))
+        if isinstance(value, dict) or (isinstance(value, str) and BROKEN_OBJECT.search(value)):
+            raise self._error(number, "the label is a nested value. Name a column of labels with --label-column.")
+        return value if isinstance(value, list) else None
+
     def _labels(self) -> dict[str, str]:
         labels, notes = self._spellings.settle(self._training, self._column_is_certain)
         self._table.notes += notes
@@ -72,12 +88,17 @@ class NamedTarget(TargetColumn):
 
 class SingleLabel(NamedTarget):
     def read(self, number: int, cell: Any, item: Item) -> str:
-        found = self._spellings.add(number, cell if isinstance(cell, list) else [cell])
+        found = self._spellings.add(number, [cell] if (listed := self._listed(number, cell)) is None else listed)
         if len(found) != 1:
-            raise self._error(number, f"{len(found)} labels, where this task takes one. Keep one label a row.")
+            raise self._error(number, f"{len(found)} labels, where this task takes one. {ONE_LABEL}")
         return found[0]
 
     def settle(self) -> Rename:
+        if joined := self._spellings.split_joined():
+            raise DataError(
+                f"{self._table.name}: {quoted(joined, 3)} joins several labels, where this task takes one. "
+                f"{ONE_LABEL} --exact-labels keeps it as one label."
+            )
         return self._labels().__getitem__
 
 
@@ -86,23 +107,29 @@ class MultiLabel(NamedTarget):
     hint = " Write [] where no label applies."
 
     def read(self, number: int, cell: Any, item: Item) -> list[str]:
-        found = self._spellings.add(number, cell if isinstance(cell, list) else self._split(cell))
+        found = self._spellings.add(
+            number, self._split(cell) if (listed := self._listed(number, cell)) is None else listed
+        )
         if len(found) > 2 and set(found) <= {"0", "1"}:
             raise self._error(number, "the labels are a vector of 0 and 1. List the names of the labels that apply.")
         return found
 
     def _split(self, cell: Any) -> list[Any]:
-        if not isinstance(cell, str) or cell.strip() in self._spellings.known:
+        if not isinstance(cell, str):
             return [cell]
         text = cell.strip()
-        if text.startswith("[") and text.endswith("]"):
-            # A list as JSON, Python or NumPy prints it, or as a person types it, without quotes.
+        if text[0] + text[-1] in ("[]", "{}"):
+            # A list as a person types it or PostgreSQL prints it, with few quotes or none.
             return ["".join(item) for item in re.findall(r""""([^"]*)"|'([^']*)'|([^,\s][^,]*)""", text[1:-1])]
         return text.split("|") if "|" in text else re.split("[,;]", text)
 
     def settle(self) -> Rename:
+        if joined := self._spellings.split_joined():
+            self._table.notes.append(
+                f"{self._table.name}: split {quoted(joined, 3)} at #. --exact-labels keeps it whole."
+            )
         labels = self._labels()
-        return lambda cell: list(dict.fromkeys(labels[spelling] for spelling in cell))
+        return lambda cell: list(dict.fromkeys(labels[part] for one in cell for part in joined.get(one, [one])))
 
 
 class Tags(NamedTarget):

@@ -7,6 +7,7 @@ from itertools import islice
 from hf_incremental.errors import DataError
 from hf_incremental.files.conll import has_entity_tags, read_conll
 from hf_incremental.files.decoding import TextFile
+from hf_incremental.files.exports import rasa
 from hf_incremental.files.grids import HEADER_SEARCH_ROWS, Header, find_header, table_from_grid
 from hf_incremental.files.json_files import read_json
 from hf_incremental.files.running_text import read_running_text
@@ -72,7 +73,9 @@ def _holds_a_word_a_line(file: TextFile, request: Request) -> bool:
         return False
     _, header = _separator_and_header(file, request)
     below = islice(file.lines(), header.row + 1, HEADER_SEARCH_ROWS)
-    if header.roles == 2 and any(" " in line.strip() or '["' in line for line in below):
+    if (header.roles == 2 or "annotation_id" in header.names) and any(
+        " " in line.strip() or '["' in line for line in below
+    ):
         return False
     return request.labelled or has_entity_tags(file)
 
@@ -81,6 +84,8 @@ def read_plain(file: TextFile, request: Request) -> Table:
     """One text a line, unless columns are asked for: spreadsheets also save tables as .txt."""
     if request.running_text:
         return read_running_text(file)
+    if rasa.is_markdown(file):
+        return rasa.read_markdown(file)
     if _holds_a_word_a_line(file, request):
         return read_conll(file, request)
     if request.labelled or request.options.text_column:

@@ -1,0 +1,22 @@
+"""What labelling tools export, as tables with one settled answer a row."""
+
+from typing import Any
+
+from hf_incremental.files.exports import argilla, doccano, label_studio, prodigy, rasa
+from hf_incremental.files.table import Request, Table
+
+
+def flat_record(record: dict[str, Any]) -> dict[str, Any]:
+    """A JSON record that nests its annotations, with its fields as keys of its own."""
+    for tool in (label_studio, argilla):
+        if tool.is_nested(record):
+            return tool.flattened(record)
+    return record
+
+
+def settle_answers(table: Table, request: Request) -> None:
+    """If a tool wrote the table, leave out the rows that are no examples, and put each answer in one cell."""
+    for tool in (prodigy, label_studio, argilla, rasa, doccano):
+        if tool.wrote(table, request):
+            tool.settle(table, request)
+            return
