@@ -44,7 +44,7 @@ class Spellings:
         """The spellings of a row's labels, without the empty ones."""
         spellings = []
         for item in items:
-            if isinstance(item, list | tuple | dict | bytes):
+            if isinstance(item, (list, tuple, dict, bytes)):
                 raise self._error(number, "the label is a nested value. Name a column of labels with --label-column.")
             if spelling := _spelling(item):
                 if spelling not in self._first_row:

@@ -19,8 +19,8 @@ class Role:
     def matches(self, columns: Sequence[str], chosen: str | None) -> list[int]:
         if chosen in columns:
             return [index for index, column in enumerate(columns) if column == chosen]
-        keys = list(map(_key, columns))
-        for group in [_key(chosen)] if chosen else self.obvious:
+        keys = list(map(column_key, columns))
+        for group in [column_key(chosen)] if chosen else self.obvious:
             if found := [index for index, key in enumerate(keys) if key in group.split()]:
                 return found
         return []
@@ -39,7 +39,7 @@ class Role:
                 f"{table.name} has several possible {self.name} columns: {quoted(table.columns[i] for i in found)}. "
                 f"Choose one with {flag}, after renaming it if they share a name."
             )
-        if not chosen and _key(table.columns[found[0]]) not in (self.name, "tokens"):
+        if not chosen and column_key(table.columns[found[0]]) not in (self.name, "tokens"):
             table.notes.append(f"{table.name}: took {table.columns[found[0]]!r} as the {self.name} column.")
         return found[0]
 
@@ -85,13 +85,13 @@ PAIRS = (
 )
 
 
-def _key(column: str) -> str:
+def column_key(column: str) -> str:
     return re.sub(r"[\s_\-\ufeff]", "", unicodedata.normalize("NFKC", column).casefold())
 
 
 def _obvious_pair(columns: Sequence[str], request: Request) -> list[int]:
     """A column called text is never passed over for a pair of other names."""
-    keys = list(map(_key, columns))
+    keys = list(map(column_key, columns))
     if request.target in PAIRED_TARGETS:
         for pair in PAIRS[:1] if "text" in keys else PAIRS:
             if all(keys.count(name) == 1 for name in pair):
@@ -119,7 +119,7 @@ def find_inputs(table: Table, request: Request) -> list[int]:
         table.notes.append(f"{table.name}: took {names[0]!r} and {names[1]!r} as a pair of texts.")
         return pair
     index = role.find(table, options.text_column)
-    if request.running_text and _key(table.columns[index]) != "text" and REPLY.matches(table.columns, None):
+    if request.running_text and column_key(table.columns[index]) != "text" and REPLY.matches(table.columns, None):
         raise DataError(
             f"{table.name} has prompts and answers ({quoted(table.columns)}), but this model learns one column of "
             "texts. Join them in a column called text, or name one with --text-column."

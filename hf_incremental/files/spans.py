@@ -1,5 +1,6 @@
 """Entities that are given as character spans, and where in their text they lie."""
 
+import unicodedata
 from collections.abc import Iterable
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -7,6 +8,7 @@ from typing import Any, NamedTuple
 import regex
 
 from hf_incremental.files.lists import parsed
+from hf_incremental.files.table import cell_text
 
 # Scripts without spaces go character by character, so that a word's end does not give away an entity's.
 _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
@@ -29,9 +31,10 @@ def spans_in(cell: Any) -> list[Span] | None:
     for item in items:
         start, end, labels, quote = _parts(item)
         labels = labels if isinstance(labels, list) else [labels]
-        if not (type(start) is type(end) is int and all(isinstance(label, str | int) for label in labels)):
+        start, end = cell_text(start), cell_text(end)
+        if not (start.isdecimal() and end.isdecimal() and all(isinstance(label, str | int) for label in labels)):
             return None
-        spans += [Span(start, end, str(label), quote if isinstance(quote, str) else None) for label in labels]
+        spans += [Span(int(start), int(end), str(label), quote if isinstance(quote, str) else None) for label in labels]
     return spans
 
 
@@ -45,7 +48,7 @@ def _parts(item: Any) -> tuple[Any, Any, Any, Any]:
             item.get("text"),
         )
     if isinstance(item, list | tuple) and len(item) == 3:
-        return (item[1], item[2], item[0], None) if isinstance(item[0], str) else (item[0], item[1], item[2], None)
+        return (*item, None) if cell_text(item[0]).isdecimal() else (item[1], item[2], item[0], None)
     return None, None, None, None
 
 
@@ -95,4 +98,4 @@ def _recounted(text: str, spans: list[Span], offsets: list[int] | range) -> list
 
 def _bare(text: str) -> str:
     """Label Studio quotes a line break as a backslash and an n."""
-    return "".join(text.replace("\\n", "").split())
+    return "".join(unicodedata.normalize("NFC", text).replace("\\n", "").split())

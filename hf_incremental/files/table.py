@@ -136,6 +136,8 @@ def check_fits_in_memory(name: str, size: int, kind: str) -> None:
 
 
 def is_empty(cell: Any) -> bool:
+    if isinstance(cell, str):
+        return not cell or cell.isspace()
     return not isinstance(cell, list | dict) and not cell_text(cell).strip()
 
 

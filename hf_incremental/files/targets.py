@@ -16,6 +16,7 @@ from hf_incremental.files.table import Item, Request, Table, cell_text, quoted, 
 
 STRING = datasets.Value("string")
 WORD_A_ROW_CHECK_ROWS = 20
+BRACKETS = frozenset("[{(")
 BROKEN_OBJECT = re.compile(r"""\{\s*["']?\w+["']?\s*:""")
 ONE_LABEL = "Keep one label a row, or start a model with --task multi-label."
 
@@ -73,8 +74,11 @@ class NamedTarget(TargetColumn):
 
     def _listed(self, number: int, cell: Any) -> list[Any] | None:
         """The labels of a cell that is a list or an object, or has one printed in it."""
-        if isinstance(cell, str) and cell.strip() in self._spellings.known:
-            return [cell]
+        if isinstance(cell, str):
+            if cell.strip() in self._spellings.known:
+                return [cell]
+            if BRACKETS.isdisjoint(cell):
+                return None
         value = unwrapped(parsed(cell))
         if isinstance(value, dict) or (isinstance(value, str) and BROKEN_OBJECT.search(value)):
             raise self._error(number, "the label is a nested value. Name a column of labels with --label-column.")

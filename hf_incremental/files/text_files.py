@@ -10,6 +10,7 @@ from hf_incremental.files.decoding import TextFile
 from hf_incremental.files.exports import rasa
 from hf_incremental.files.grids import HEADER_SEARCH_ROWS, Header, find_header, table_from_grid
 from hf_incremental.files.json_files import read_json
+from hf_incremental.files.roles import column_key
 from hf_incremental.files.running_text import read_running_text
 from hf_incremental.files.table import MAX_FIELD_CHARACTERS, Request, Row, Table
 
@@ -73,7 +74,7 @@ def _holds_a_word_a_line(file: TextFile, request: Request) -> bool:
         return False
     _, header = _separator_and_header(file, request)
     below = islice(file.lines(), header.row + 1, HEADER_SEARCH_ROWS)
-    if (header.roles == 2 or "annotation_id" in header.names) and any(
+    if (header.roles == 2 or "annotationid" in map(column_key, header.names)) and any(
         " " in line.strip() or '["' in line for line in below
     ):
         return False

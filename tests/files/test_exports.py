@@ -157,6 +157,16 @@ def test_prodigys_rejected_and_ignored_rows_are_no_examples(read, name, keys, tr
     assert "whose answer is reject (1;" in result.notes[1] and "whose answer is ignore (1;" in result.notes[2]
 
 
+def test_an_answer_that_prodigy_never_gives_is_not_guessed(read):
+    with pytest.raises(DataError, match="row 1: the answer is 'yes'"):
+        read(json.dumps(prodigy_task("x", "yes", label="a")), "a.jsonl")
+
+
+def test_a_retyped_header_changes_nothing(read):
+    assert pairs(read("Text,Label,Answer\nx,a,Reject\ny,a,Accept\n")) == [("y", "a")]
+    assert pairs(read('Text,Mood,Annotator,Annotation Id,\nx,"a, b",1,1,\n', target="multi_label")) == [("x", ["a, b"])]
+
+
 def test_prodigys_decisions_on_one_text_make_one_example(read):
     decisions = [("x", "a", "accept"), ("y", "a", "reject"), ("x", "b", "accept"), ("x", "c", "reject")]
     content = json_lines(prodigy_task(text, answer, label=label) for text, label, answer in decisions)

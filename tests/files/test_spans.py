@@ -24,6 +24,8 @@ def tag(read):
     [
         ("  Rome Oslo ", [[7, 12, "X"], [1, 6, "X"]], "Rome/B-X Oslo/B-X"),
         ("(Rome)", [["X", 1, 5]], "(/O Rome/B-X )/O"),
+        ("a b c", [[0.0, 1.0, "X"], ["4", "5", "X"]], "a/B-X b/O c/B-X"),
+        ("Zu\u0308rich", [{"start": 0, "end": 6, "text": "Zürich", "label": "X"}], "Zürich/B-X"),
         ("我去北京了", [[2, 4, "X"]], "我/O 去/O 北/B-X 京/I-X 了/O"),
         ("मैं दिल्ली में", [[4, 10, "X"]], "मैं/O दिल्ली/B-X में/O"),
         ("Zu\u0308rich or Rome", [[11, 15, "X"]], "Zürich/O or/O Rome/B-X"),

@@ -1,6 +1,5 @@
 import shutil
 
-import httpx2
 import pytest
 from huggingface_hub import constants, set_client_factory
 from huggingface_hub.utils import _http
@@ -8,6 +7,9 @@ from huggingface_hub.utils import _http
 from tests import tiny
 from tests.cli.conftest import command, encoder, write  # noqa: F401
 from tests.hub.server import Hub
+
+# Version 1 of the client is built on httpx, and version 2 on httpx2.
+httpx = getattr(_http, "httpx2", None) or _http.httpx
 
 
 @pytest.fixture
@@ -25,7 +27,7 @@ def hub(tmp_path, monkeypatch):
         monkeypatch.setattr(constants, "HF_ASSETS_CACHE", str(tmp_path / f"assets-{user}"))
 
     hooks = {"request": [only_the_server, _http.hf_request_event_hook]}
-    set_client_factory(lambda: httpx2.Client(event_hooks=hooks, trust_env=False, verify=False))
+    set_client_factory(lambda: httpx.Client(event_hooks=hooks, trust_env=False, verify=False))
     for name, value in {
         "ENDPOINT": server.url,
         "HUGGINGFACE_CO_URL_TEMPLATE": server.url + "/{repo_id}/resolve/{revision}/{filename}",

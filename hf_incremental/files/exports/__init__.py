@@ -3,6 +3,7 @@
 from typing import Any
 
 from hf_incremental.files.exports import argilla, doccano, label_studio, prodigy, rasa
+from hf_incremental.files.roles import column_key
 from hf_incremental.files.table import Request, Table
 
 
@@ -16,7 +17,12 @@ def flat_record(record: dict[str, Any]) -> dict[str, Any]:
 
 def settle_answers(table: Table, request: Request) -> None:
     """If a tool wrote the table, leave out the rows that are no examples, and put each answer in one cell."""
+    written = table.columns
+    # A spreadsheet's user may have retyped the header.
+    own = {column_key(name): name for name in (*prodigy.COLUMNS, *label_studio.COLUMNS) if name not in written}
+    table.columns = [own.get(column_key(name), name) for name in written]
     for tool in (prodigy, label_studio, argilla, rasa, doccano):
         if tool.wrote(table, request):
             tool.settle(table, request)
             return
+    table.columns = written

@@ -9,7 +9,7 @@ from hf_incremental.files.lists import parsed, unwrapped
 from hf_incremental.files.roles import LABEL, TARGET_ROLES, find_inputs
 from hf_incremental.files.table import Request, Row, Table, is_empty
 
-_OWN_COLUMNS = {"id", "annotation_id", "annotator", "created_at", "updated_at", "lead_time", "agreement", "history"}
+COLUMNS = {"id", "annotation_id", "annotator", "created_at", "updated_at", "lead_time", "agreement", "history"}
 
 Annotation = dict[str, list[Any]]
 """The values that were given for each question."""
@@ -84,7 +84,7 @@ def _settle_rows(table: Table, request: Request) -> None:
     """These forms leave out cancelled annotations, and do not tell questions from imported columns."""
     columns, role, chosen = table.columns, TARGET_ROLES.get(request.target, LABEL), request.options.label_column
     inputs = find_inputs(Table(table.name, columns, iter([])), request)
-    others = [index for index, name in enumerate(columns) if index not in inputs and name not in _OWN_COLUMNS]
+    others = [index for index, name in enumerate(columns) if index not in inputs and name not in {*COLUMNS, ""}]
     index = others[0] if len(others) == 1 and not chosen else role.find(table, chosen)
     annotation = columns.index("annotation_id")
     task = [*inputs, *([columns.index("id")] if "id" in columns else [])]

@@ -7,9 +7,10 @@ from typing import Any
 from hf_incremental.errors import DataError
 from hf_incremental.files.exports.answers import Answered, names_other_column, set_answers
 from hf_incremental.files.lists import parsed
-from hf_incremental.files.roles import find_inputs
+from hf_incremental.files.roles import column_key, find_inputs
 from hf_incremental.files.table import Request, Row, Table, cell_text, is_empty
 
+COLUMNS = {"answer", "accept", "label", "spans"}
 _OWN_COLUMNS = {"_task_hash", "_input_hash", "_view_id"}
 _ANSWERS = {"accept", "reject", "ignore"}
 
@@ -21,14 +22,14 @@ def wrote(table: Table, request: Request) -> bool:
         return True
     index = table.columns.index("answer")
     answers = {_answer(cells[index]) for _, cells in table.ahead()} - {""}
-    is_target = request.options.label_column == "answer" or request.target == "text_to_text"
+    is_target = column_key(request.options.label_column or "") == "answer" or request.target == "text_to_text"
     return bool(answers) and answers <= _ANSWERS and not is_target
 
 
 def settle(table: Table, request: Request) -> None:
-    columns, chosen = table.columns, request.options.label_column
+    columns, chosen = table.columns, column_key(request.options.label_column or "")
     wanted = ["spans"] if request.target == "tags" else ["accept", "label"]
-    questions = [name for name in wanted if name in columns and chosen in (None, name)]
+    questions = [name for name in wanted if name in columns and chosen in ("", name)]
     if not request.labelled or not questions or names_other_column(table, request, questions):
         table.rows = _with_answer(
             table, table.filled_rows(), {"accept", "reject"} if chosen == "answer" else {"accept"}
@@ -59,8 +60,12 @@ def _with_answer(table: Table, rows: Iterable[Row], wanted: set[str]) -> Iterato
     for number, cells in rows:
         if (answer := _answer(cells[index])) in wanted:
             yield number, cells
+        elif answer in _ANSWERS or not answer:
+            table.count(f"skipped rows whose answer is {answer or 'missing'}", f"row {number}")
         else:
-            table.count(f"skipped rows whose answer is {answer[:20] or 'missing'}", f"row {number}")
+            raise DataError(
+                f"{table.name}, row {number}: the answer is {answer[:60]!r}. Write accept, reject or ignore."
+            )
 
 
 def _labels(tasks: list[tuple[int, dict[str, Any]]], questions: list[str], request: Request) -> list[Any]:
