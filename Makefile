@@ -2,14 +2,18 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 PEERS := .venv-peers
+LOWEST := .venv-lowest
 
-.PHONY: demo test test-gpu benchmark benchmark-gpu lint
+.PHONY: demo test test-lowest test-gpu benchmark benchmark-gpu lint
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py
 
 test: $(READY)
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 4
+
+test-lowest: $(LOWEST)/.ready
+	$(LOWEST)/bin/python -m pytest -q -n auto --maxprocesses 4
 
 test-gpu: $(READY)
 	$(BIN)/python -m pytest -q -m gpu -n auto --maxprocesses 4
@@ -28,6 +32,13 @@ lint: $(READY)
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet -c constraints.txt -e '.[dev]'
+	touch $@
+
+# Each package that pyproject.toml gives a lower bound is installed at that bound.
+$(LOWEST)/.ready: pyproject.toml
+	$(PYTHON) -m venv $(LOWEST)
+	grep -v '^requires' $< | grep -oE '[A-Za-z0-9_-]+>=[0-9.]+' | sed 's/>=/==/' > $(LOWEST)/constraints.txt
+	$(LOWEST)/bin/python -m pip install --quiet -c $(LOWEST)/constraints.txt -e '.[dev]'
 	touch $@
 
 $(PEERS)/.ready: benchmarks/peers.txt
