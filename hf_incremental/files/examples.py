@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import datasets
 
 from hf_incremental.errors import DataError
-from hf_incremental.files.exports import settle_answers
+from hf_incremental.files.exports import is_export, settle_answers
 from hf_incremental.files.inputs import InputColumns
-from hf_incremental.files.roles import find_target
+from hf_incremental.files.roles import LABEL, find_target
 from hf_incremental.files.sources import open_table
 from hf_incremental.files.span_tags import tag_spans
 from hf_incremental.files.storage import store
@@ -16,7 +16,7 @@ from hf_incremental.files.table import Item, Modality, Request, Table, Target, i
 from hf_incremental.files.targets import STRING, TARGET_COLUMNS, TargetColumn
 from hf_incremental.read_options import ReadOptions
 
-__all__ = ["LoadedRows", "Target", "read_examples"]
+__all__ = ["LoadedRows", "Target", "has_labels", "read_examples"]
 
 INPUT_FEATURES = {
     "text": STRING,
@@ -75,6 +75,13 @@ def read_examples(
         wanted = f"both {inputs.modality} and a label" if request.labelled else "text"
         raise DataError(" ".join([f"{table.name} has no rows with {wanted}. Check the file and its columns.", *notes]))
     return LoadedRows(rows, notes, table.continuous)
+
+
+def has_labels(source: str, options: ReadOptions) -> bool:
+    """Whether the rows come with labels, and are not only texts."""
+    request = Request(options, "train", "single_label", predicting=False)
+    with open_table(source, request) as table:
+        return len(table.columns) > 1 and bool(LABEL.matches(table.columns, None) or is_export(table, request))
 
 
 def _usable(table: Table, inputs: InputColumns) -> Iterator[tuple[int, list[object], Item]]:

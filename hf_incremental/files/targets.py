@@ -11,6 +11,7 @@ from hf_incremental.errors import DataError
 from hf_incremental.files.labels import Spellings
 from hf_incremental.files.lists import items_of, parsed, unwrapped
 from hf_incremental.files.regression import Numbers
+from hf_incremental.files.spans import spans_in
 from hf_incremental.files.storage import Rename
 from hf_incremental.files.table import Item, Request, Table, cell_text, quoted, text_in
 
@@ -80,6 +81,8 @@ class NamedTarget(TargetColumn):
             if BRACKETS.isdisjoint(cell):
                 return None
         value = unwrapped(parsed(cell))
+        if isinstance(value, list) and value and isinstance(value[0], dict | list) and spans_in(value):
+            raise self._error(number, "the labels are spans of the text. Pass --task token-classification.")
         if isinstance(value, dict) or (isinstance(value, str) and BROKEN_OBJECT.search(value)):
             raise self._error(number, "the label is a nested value. Name a column of labels with --label-column.")
         return value if isinstance(value, list) else None

@@ -64,6 +64,14 @@ def test_spans(read, name):
     ]
 
 
+@pytest.mark.parametrize(
+    "name", ["label-studio.json", "label-studio.csv", "doccano.jsonl", "prodigy.jsonl", "argilla.json"]
+)
+def test_a_classifier_is_told_what_spans_are_for(read, name):
+    with pytest.raises(DataError, match="Pass --task token-classification"):
+        read(WRITERS[name](ENTITIES, True), name)
+
+
 @pytest.mark.parametrize("name", FOR_LABELS)
 def test_an_export_can_be_predicted(write, name):
     (chunk,) = stream_inputs(write(WRITERS[name](CLASSES, False), name), ReadOptions())
@@ -86,7 +94,7 @@ def test_a_tools_cell_in_a_plain_table(read, cell):
 
 
 @pytest.mark.parametrize("target", ["single_label", "multi_label"])
-@pytest.mark.parametrize("cell", ['{"a": true, "b": false}', '{"choices": ["a", "b"', '[[0, 4, "city"]]'])
+@pytest.mark.parametrize("cell", ['{"a": true, "b": false}', '{"choices": ["a", "b"', '[["a"], ["b"]]'])
 def test_no_other_object_becomes_a_label(read, cell, target):
     with pytest.raises(DataError, match="row 2: the label is a nested value"):
         read(delimited([{"text": "x", "label": cell}]), target=target)

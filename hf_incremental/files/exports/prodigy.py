@@ -30,6 +30,8 @@ def settle(table: Table, request: Request) -> None:
     columns, chosen = table.columns, column_key(request.options.label_column or "")
     wanted = ["spans"] if request.target == "tags" else ["accept", "label"]
     questions = [name for name in wanted if name in columns and chosen in ("", name)]
+    if not (questions or chosen) and "spans" in columns:
+        questions = ["spans"]
     if not request.labelled or not questions or names_other_column(table, request, questions):
         table.rows = _with_answer(
             table, table.filled_rows(), {"accept", "reject"} if chosen == "answer" else {"accept"}
@@ -45,7 +47,7 @@ def settle(table: Table, request: Request) -> None:
         for rows in texts.values():
             tasks = [(number, dict(zip(columns, cells, strict=True))) for number, cells in rows]
             if accepted := list(_with_answer(table, rows, {"accept"})):
-                tags = request.target == "tags"
+                tags = questions == ["spans"]
                 yield *accepted[0], _spans(tasks, table.name) if tags else _labels(tasks, questions, request)
 
     set_answers(table, request, "Prodigy", questions[0], answered())
