@@ -23,6 +23,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from hf_incremental.checkpoint.foreign_heads import head_beside
 from hf_incremental.checkpoint.layout import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
@@ -59,6 +60,8 @@ def check_destination(folder: Path, adapter: bool | None = None) -> None:
         raise CheckpointError(f"{folder} is a file. Name a folder for the checkpoint.")
     if (folder / CONFIG).exists() and "model_type" not in read_json(folder / CONFIG):
         raise CheckpointError(f"{folder / CONFIG} is not a model's, and would be overwritten. Name another folder.")
+    if (folder / CONFIG).exists() and (head := head_beside(str(folder))):
+        raise CheckpointError(f"Saving there would break a model. {head.problem}")
     if (folder / FOLDER).is_symlink():
         raise CheckpointError(f"{folder / FOLDER} is a link, and saving would write through it. Name another folder.")
     # Transformers would load the two together, and they would share one state.

@@ -8,6 +8,7 @@ import torch
 from transformers.pytorch_utils import Conv1D
 
 from hf_incremental.architecture import is_ssfn
+from hf_incremental.checkpoint.foreign_heads import head_tensors, note_foreign_head
 from hf_incremental.checkpoint.locate import attach, find_state, learned_labels
 from hf_incremental.cli.arguments import TASKS, filled
 from hf_incremental.cli.models import ModelSource
@@ -16,10 +17,9 @@ from hf_incremental.config import check_range
 from hf_incremental.data.labels import placeholder
 from hf_incremental.errors import DataError, IncrementalError
 from hf_incremental.files import ReadOptions
-from hf_incremental.files.roles import LABEL
+from hf_incremental.files.examples import has_labels
 from hf_incremental.files.running_text import SUFFIXES
-from hf_incremental.files.sources import open_table
-from hf_incremental.files.table import Request
+from hf_incremental.files.table import quoted
 from hf_incremental.head import FRESH_SPREAD, find_head, note_untrained, set_head
 from hf_incremental.tasks import TaskType, task_type, task_type_named, task_types
 from hf_incremental.types import Model, Processor
@@ -39,6 +39,14 @@ def load_learner(arguments: argparse.Namespace) -> tuple[Model, Processor]:
         model, processor = source.load() if source.is_ssfn else _with_new_ssfn_head(arguments, source, has_state)
     else:
         model, processor = source.load(wanted or (None if source.has_head else task_type_named("classification")))
+    if _in_place(arguments) and (lost := head_tensors(source.unused)):
+        raise IncrementalError(
+            f"Saving over {source.name} would lose its head ({quoted(lost, 2)}), which this task does not load. "
+            "Name another --output."
+        )
+    note_foreign_head(
+        model, None if arguments.new_head or arguments.incremental_state == "none" else source.foreign_head()
+    )
     attach(model, state := find_state(model, arguments.incremental_state))
     is_fresh = task_type(model).has_head and not learned_labels(model, state)
     if is_ssfn(model):
@@ -73,8 +81,7 @@ def _has_labels(arguments: argparse.Namespace) -> bool:
     if options.label_column or arguments.train == "-":
         return True
     try:
-        with open_table(arguments.train, Request(options, "train", "single_label", predicting=False)) as table:
-            return len(table.columns) > 1 and bool(LABEL.matches(table.columns, None))
+        return has_labels(arguments.train, options)
     except DataError:
         return False
 

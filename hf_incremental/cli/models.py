@@ -1,5 +1,6 @@
 """Load the model that `--model` names."""
 
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from transformers.models.auto import modeling_auto
 
 from hf_incremental.checkpoint.adapters import adapter_config_of, is_adapter, load_adapter
 from hf_incremental.checkpoint.containment import check_model
+from hf_incremental.checkpoint.foreign_heads import ForeignHead, head_beside, head_within
 from hf_incremental.checkpoint.layout import CONFIG, STATE_ID
 from hf_incremental.checkpoint.publish import current_version
 from hf_incremental.errors import CheckpointError, IncrementalError
@@ -60,6 +62,8 @@ class ModelSource:
         self.auto_class = next(own, None)
         """The `Auto` class that the model was saved from, or None for a bare encoder."""
         self.has_head = any(one.endswith("Classification") for one in saved)
+        self.unused: Collection[str] = ()
+        """The tensors that loading it for another task has left out."""
 
     def _classes(self, auto_class: str) -> tuple[str, ...]:
         found = _ARCHITECTURES[auto_class].get(self.config.model_type, ())
@@ -78,7 +82,16 @@ class ModelSource:
             raise CheckpointError(
                 f"The weights of {self.name} lack {quoted(sorted(report['missing_keys']), 3)}. Copy them again."
             )
+        if not self.is_ssfn and auto_class != self.auto_class:
+            self.unused = report["unexpected_keys"]
         return model, self._processor(model)
+
+    def foreign_head(self) -> ForeignHead | None:
+        """A head that was not loaded, of a kind that this package cannot continue."""
+        if self.has_state or self.has_head or self.is_adapter:
+            return None
+        within = None if self.auto_class else head_within(self.name, self.config.to_dict(), self.unused)
+        return head_beside(self._place, self._revision) or within
 
     def _class_for(self, task: type[TaskType] | None) -> str:
         if task is None and self.auto_class:
@@ -101,7 +114,8 @@ class ModelSource:
         )
 
     def load_with_new_ssfn_head(self) -> tuple[Model, Processor]:
-        encoder = self._load(AutoModel, dtype=torch.float32)
+        encoder, report = self._load(AutoModel, dtype=torch.float32, output_loading_info=True)
+        self.unused = report["unexpected_keys"]
         model = attach_ssfn_head(encoder, revision=self._revision)
         return model, self._processor(model)
 
@@ -109,8 +123,12 @@ class ModelSource:
         """On the accelerator, if there is one."""
         model, processor = self.load()
         if not (model.config.id2label if self.is_ssfn else not task_type(model).has_head or head_is_trained(model)):
+            if head := self.foreign_head():
+                raise IncrementalError(head.problem)
             raise IncrementalError(f"{self.name} has not learned any labels. Teach it with `hf-incremental learn`.")
-        return model.to(torch.accelerator.current_accelerator(check_available=True) or "cpu"), processor
+        return model.to(
+            torch.accelerator.current_accelerator() if torch.accelerator.is_available() else "cpu"
+        ), processor
 
     def _processor(self, model: Model) -> Processor:
         processor = self._load(getattr(transformers, _PROCESSORS.get(model.main_input_name, "AutoFeatureExtractor")))

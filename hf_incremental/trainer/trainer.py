@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import cache, partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -28,8 +29,10 @@ from hf_incremental.backend.distributed import distributed_context, from_main
 from hf_incremental.backend.launches import use_one_gpu
 from hf_incremental.backend.wrapping import refuse_unsupported_wrappers
 from hf_incremental.checkpoint.fingerprint import matches
+from hf_incremental.checkpoint.foreign_heads import foreign_head
 from hf_incremental.checkpoint.layout import STATE_ID
 from hf_incremental.checkpoint.locate import UNFINISHED, attach, attached, find_state, learned_labels
+from hf_incremental.checkpoint.publish import check_destination
 from hf_incremental.checkpoint.wrapping import record_in_adapter
 from hf_incremental.config import IncrementalConfig
 from hf_incremental.data import Batch, Inference
@@ -223,7 +226,13 @@ class IncrementalTrainerMixin(Publishing, Loading, Evaluating):
         if self.train_dataset is None:
             raise DataError("There is nothing to learn. Pass the rows as `train_dataset`.")
         context = self._context()
-        return Task(context, self._task_type.training_examples(self.train_dataset, context), self.strategies)
+        examples = self._task_type.training_examples(self.train_dataset, context)
+        is_first = self._task_type.has_head and not (context.previous or context.learned)
+        if is_first and self._state_source != "none" and (head := foreign_head(self.model)):
+            check_destination(Path(self.args.output_dir))
+            head.check_labels(examples.labels())
+            logging.getLogger(__name__).warning(head.problem)
+        return Task(context, examples, self.strategies)
 
     def _begin(self) -> Task:
         make_trainable(self.model, self.args)
