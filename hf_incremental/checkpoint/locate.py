@@ -3,10 +3,11 @@
 import logging
 import os
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import constants
+from huggingface_hub import HfApi, constants
 from transformers.utils.hub import cached_file, resolve_revision
 
 from hf_incremental.architecture import is_ssfn, unwrapped
@@ -28,6 +29,7 @@ from hf_incremental.checkpoint.manifest import parse_manifest
 from hf_incremental.checkpoint.notes import note_on
 from hf_incremental.checkpoint.publish import current_version
 from hf_incremental.checkpoint.reporting import reported
+from hf_incremental.checkpoint.revisions import all_commits
 from hf_incremental.checkpoint.state_files import check_contents, check_state, read_state
 from hf_incremental.checkpoint.wrapping import (
     adapter_record,
@@ -158,8 +160,9 @@ def _open(name: str, state_id: str | None, token: str | None, advice: str) -> tu
         raise CheckpointError(f"No folder {name} exists. {advice}")
     else:
         repository, _, revision = name.partition("@")
-        if not revision and (snapshot := _cached_snapshot(repository, CONFIG, state_id)):
-            revision = snapshot.name
+        if state_id and not revision:
+            with reported(f"The state of {name} cannot be found", advice):
+                revision = _revision_with(repository, state_id, token)
         place, commit = f"{name}/{FOLDER}", resolve_revision(repository, revision or None, token=token)
 
         def beside(file: str) -> Path:  # type: ignore[misc]
@@ -172,6 +175,24 @@ def _open(name: str, state_id: str | None, token: str | None, advice: str) -> tu
             return path.read_bytes()
 
     return place, fetch, beside
+
+
+def _revision_with(repository: str, state_id: str, token: str | None) -> str:
+    """The revision that holds this state, which may have been loaded into a `cache_dir` that is not known here."""
+    if snapshot := _cached_snapshot(repository, CONFIG, state_id):
+        return snapshot.name
+
+    def holds(revision: str) -> bool:
+        with suppress(OSError):
+            for config in (ADAPTER_CONFIG, CONFIG):
+                options = {"revision": revision, "token": token, "_raise_exceptions_for_missing_entries": False}
+                if path := cached_file(repository, config, **options):
+                    return read_config(Path(path).parent).get(STATE_ID) == state_id
+        return False
+
+    if holds("main"):
+        return "main"
+    return next((sha for sha, _ in all_commits(HfApi(token=token), repository) if holds(sha)), "main")
 
 
 def _cached_snapshot(repository: str, config: str, state_id: str | None) -> Path | None:

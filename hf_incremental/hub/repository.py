@@ -16,6 +16,7 @@ from huggingface_hub.errors import HfHubHTTPError, RevisionNotFoundError
 from hf_incremental import __version__
 from hf_incremental.checkpoint.layout import ADAPTER_WEIGHTS, FOLDER, MANIFEST, WEIGHTS
 from hf_incremental.checkpoint.manifest import parse_manifest
+from hf_incremental.checkpoint.revisions import all_commits
 from hf_incremental.errors import CheckpointError, IncrementalError
 
 logger = logging.getLogger(__name__)
@@ -161,16 +162,8 @@ class Repository:
 
     def ref_with(self, name: str) -> str | None:
         """A branch, tag or pull request whose history holds this file. Whoever can read one can read them all."""
-        refs = self.api.list_repo_refs(self.id, include_pull_requests=True)
-        seen: set[str] = set()
-        for ref in [*refs.branches, *refs.tags, *(refs.pull_requests or [])]:
-            if ref.target_commit in seen:
-                continue
-            commits = {commit.commit_id for commit in self.api.list_repo_commits(self.id, revision=ref.target_commit)}
-            if any(self.api.file_exists(self.id, name, revision=sha) for sha in commits - seen):
-                return ref.ref
-            seen |= commits
-        return None
+        commits = all_commits(self.api, self.id)
+        return next((ref for sha, ref in commits if self.api.file_exists(self.id, name, revision=sha)), None)
 
     def check_visibility(self) -> None:
         """Asked anew each time, since it can be changed on the Hub at any moment."""

@@ -3,7 +3,7 @@
 import pytest
 from transformers import AutoModel, pipeline
 
-from hf_incremental import CheckpointError, attach_ssfn_head
+from hf_incremental import CheckpointError, attach_ssfn_head, rename_label
 from hf_incremental.checkpoint.locate import find_state, read_manifest
 from tests import tiny
 from tests.hub.server import CUT
@@ -60,6 +60,20 @@ def test_the_state_is_that_of_the_loaded_commit_after_the_branch_has_moved(hub, 
     model = tiny.load("ann/intents")
     learn(folder).push_to_hub()
     assert find_state(model).labels == FIRST
+
+
+@pytest.mark.parametrize("revision", ["task-1", "trial", "refs/pr/1", "an untagged commit", "main"])
+def test_a_revision_in_a_cache_of_its_own_gets_its_state(hub, pushed, learn, tmp_path, revision):
+    learn("ann/intents", THIRD).push_to_hub(revision="trial")
+    learn("ann/intents", SECOND[:1]).push_to_hub(create_pr=True)
+    trainer = learn("ann/intents", SECOND)
+    untagged = trainer.push_to_hub().oid
+    rename_label(trainer.model, "drum", "gong")
+    trainer.push_to_hub()
+    hub.log_in("bob")
+    model = tiny.load("ann/intents", revision=untagged if " " in revision else revision, cache_dir=tmp_path / "own")
+    added = {"task-1": [], "trial": THIRD, "refs/pr/1": ["drum"], "main": ["gong", "eagle"]}.get(revision, SECOND)
+    assert find_state(model).labels == FIRST + added
 
 
 def test_inference_downloads_nothing_of_the_state(hub, pushed):
