@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from hf_incremental.architecture import is_tagger, unwrapped
+from hf_incremental.data.long_texts import shortened
 from hf_incremental.data.padding import Batch, Padding
 from hf_incremental.errors import DataError
 from hf_incremental.files import decode_audio, open_image
@@ -90,9 +91,17 @@ class Encoder:
         if self.is_words:
             # A byte-level tokenizer would run the words together, unlike those of any real text.
             space = " " * (getattr(self._processor, "add_prefix_space", None) is False)
-            rows = [[space * (at > 0) + word for at, word in enumerate(self.words(item))] for item in items]
+            rows = [[space * (at > 0) + word for at, word in enumerate(self._first_words(item))] for item in items]
             return self._processor(rows, is_split_into_words=True, **limits)
-        return self._processor(*([item[column] for item in items] for column in self.columns), **limits)
+        return self._processor(*([self._short(item[column]) for item in items] for column in self.columns), **limits)
+
+    def _short(self, text: str) -> str:
+        return shortened(text, self._processor, self.max_tokens)
+
+    def _first_words(self, item: Item) -> list[str]:
+        """Truncation keeps fewer words than tokens, but for the rare word that gives none."""
+        most = 4 * self.max_tokens if self.max_tokens and self._processor.truncation_side == "right" else None
+        return list(map(self._short, self.words(item)[:most]))
 
 
 def max_tokens(model: Model, tokenizer: Processor) -> int | None:

@@ -16,6 +16,7 @@ from typing import Any
 import datasets
 import numpy as np
 import torch
+from datasets.utils.file_utils import xopen
 from torch import Tensor
 
 from hf_incremental.data.collation import LABEL_KEYS, plain
@@ -38,6 +39,24 @@ def row_values(*shape: int) -> Tensor:
         return torch.from_numpy(np.memmap(file, np.float32, "w+", shape=shape))
 
 
+class _StoredAudio(datasets.Audio):
+    """A stream's recordings as their files' bytes. `datasets` needs torchcodec even to pass those on."""
+
+    def encode_example(self, value: Any) -> dict[str, Any]:
+        cell = {"path": value} if isinstance(value, str) else value
+        if not (isinstance(cell, Mapping) and (cell.get("bytes") or cell.get("path"))) or "array" in cell:
+            return super().encode_example(value)
+        return {"bytes": cell.get("bytes"), "path": cell.get("path")}
+
+
+def _with_bytes(cell: Any) -> Any:
+    """A streamed file's path may lead into an archive or to the Hub."""
+    if not isinstance(cell, Mapping) or cell.get("bytes") or not cell.get("path"):
+        return cell
+    with xopen(cell["path"], "rb") as file:
+        return {**cell, "bytes": file.read()}
+
+
 class Spool(torch.utils.data.Dataset[Any]):
     """At most `limit` items of a stream, kept in a temporary file, since a task reads its rows several times."""
 
@@ -46,13 +65,15 @@ class Spool(torch.utils.data.Dataset[Any]):
         kinds = {key: getattr(features[key], "feature", features[key]) for key in LABEL_KEYS if key in features}
         classes = {key: kind.names for key, kind in kinds.items() if isinstance(kind, datasets.ClassLabel)}
         self.label_names: list[str] = next(iter(classes.values()), [])
+        if has_audio := isinstance(features.get("audio"), datasets.Audio):
+            stream = stream.cast_column("audio", _StoredAudio(decode=False))
         self._path, self._ends = scratch_folder() / "rows", array("q", [0])
         weakref.finalize(self, _remove, self._path, os.getpid())
         with self._path.open("wb") as file:
             for item in islice(stream, limit):
                 if isinstance(item, Mapping):
                     item = {**item, **{key: class_name(plain(item[key]), names) for key, names in classes.items()}}
-                pickle.dump(item, file)
+                pickle.dump(item | {"audio": _with_bytes(item["audio"])} if has_audio else item, file)
                 self._ends.append(file.tell())
 
     def __len__(self) -> int:

@@ -15,6 +15,7 @@ from hf_incremental.data.labels import in_order, model_labels
 from hf_incremental.errors import DataError
 from hf_incremental.ssfn.model import SSFNModel
 from hf_incremental.ssfn.model_learner import SSFNLearner
+from hf_incremental.ssfn.settings import check_label_count
 from hf_incremental.state import State
 from hf_incremental.strategies.base import Strategy
 from hf_incremental.strategies.context import TaskContext
@@ -31,6 +32,7 @@ class ClosedFormUpdate(Strategy):
     def before_task(self, context: TaskContext) -> None:
         state, config, context.needs_training = context.previous, context.config, False
         self._learner = open_learner(context.model, state, problem_type=self._problem_type, **config.ssfn_settings())
+        check_label_count(len(context.examples.names))
         if state and not config.allow_repeat:
             _guard_repeats(context.examples.digest, state)
         with self._learner.adding_shares() as add:

@@ -14,6 +14,7 @@ from hf_incremental.architecture import input_names
 from hf_incremental.data import Batch
 from hf_incremental.data.collation import LABEL_KEYS
 from hf_incremental.data.encoding import raw_columns
+from hf_incremental.data.long_texts import all_token_ids, shortened
 from hf_incremental.data.padding import IGNORED, MASK, SEGMENTS, Padding
 from hf_incremental.data.streams import IN_MEMORY_BYTES
 from hf_incremental.errors import DataError
@@ -95,14 +96,15 @@ def _texts(columns: Columns, column: str) -> list[str]:
 
 
 def pairs(tokenizer: Processor, column: str, target: str | None, length: int, columns: Columns) -> Columns:
-    tokens = tokenizer(
-        _texts(columns, column), text_target=target and _texts(columns, target), truncation=True, max_length=length
-    )
+    def short(name: str) -> list[str]:
+        return [shortened(text, tokenizer, length) for text in _texts(columns, name)]
+
+    tokens = tokenizer(short(column), text_target=target and short(target), truncation=True, max_length=length)
     return {key: tokens[key] for key in ("input_ids", "labels") if key in tokens}
 
 
 def pieces(tokenizer: Processor, column: str, causal: bool, length: int, continuous: bool, columns: Columns) -> Columns:
-    texts = tokenizer(_texts(columns, column), add_special_tokens=False, verbose=False)["input_ids"]
+    texts = all_token_ids(_texts(columns, column), tokenizer)
     # What the tokenizer puts around a text, which every piece needs.
     frame = tokenizer("a", return_special_tokens_mask=True)
     own = frame["special_tokens_mask"]

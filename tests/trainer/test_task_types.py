@@ -3,13 +3,15 @@
 import copy
 import io
 import random
+import sys
+import zipfile
 
 import numpy as np
 import pytest
 import soundfile
 import torch
 import transformers
-from datasets import Audio, ClassLabel, Dataset, Image, List
+from datasets import Audio, ClassLabel, Dataset, Image, IterableDataset, List
 from PIL import Image as Picture
 from transformers import AutoConfig, DataCollatorForTokenClassification, Trainer
 
@@ -127,7 +129,9 @@ def test_a_tagger_keeps_entities_that_new_rows_call_outside(two_tasks, config):
 
 def test_a_tagger_takes_tokenized_rows_with_ids_and_padding(make_trainer):
     names = ["O", *(f"B-{topic}" for topic in FIRST + SECOND)]
-    model = transformers.AutoModelForTokenClassification.from_config(tiny.config(id2label=dict(enumerate(names))))
+    # Dropout draws differently in each build of torch.
+    config = tiny.config(id2label=dict(enumerate(names)), hidden_dropout_prob=0, attention_probs_dropout_prob=0)
+    model = transformers.AutoModelForTokenClassification.from_config(config)
     collator = DataCollatorForTokenClassification(tiny.tokenizer(), padding="max_length", max_length=12)
     for types in (FIRST, SECOND):
         rows = Dataset.from_dict(dict(collator(as_stock(model, tagged(types, len(types))))))
@@ -205,16 +209,38 @@ def tones(pitches, seed=0):
     return rows.cast_column("audio", Audio(decode=False))
 
 
-def test_audio(make_trainer):
+def audio_model():
     sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
     convolutions = {"conv_dim": [16], "conv_kernel": [40], "conv_stride": [20], "num_conv_pos_embedding_groups": 2}
     config = AutoConfig.for_model(
         "wav2vec2", mask_time_prob=0, layerdrop=0, feat_extract_norm="layer", **sizes, **convolutions
     )
-    model, processor = (
-        transformers.AutoModelForAudioClassification.from_config(config),
-        transformers.Wav2Vec2FeatureExtractor(),
-    )
+    return transformers.AutoModelForAudioClassification.from_config(config), transformers.Wav2Vec2FeatureExtractor()
+
+
+@pytest.mark.parametrize("source", ["table", "generator", "archive"])
+def test_streamed_audio_needs_no_other_decoder(make_trainer, tmp_path, monkeypatch, source):
+    monkeypatch.setitem(sys.modules, "torchcodec", None)
+    rows = tones([300, 1200])
+    items, features = rows.to_list(), rows.cast_column("audio", Audio()).features
+    if source == "archive":
+        with zipfile.ZipFile(tmp_path / "clips.zip", "w") as archive:
+            for number, item in enumerate(items):
+                archive.writestr(f"{number}.wav", item["audio"]["bytes"])
+                item["audio"] = f"zip://{number}.wav::{archive.filename}"
+    stream = IterableDataset.from_generator(lambda: iter(items), features)
+    (listed, processor), streamed = audio_model(), audio_model()[0]
+    streamed.load_state_dict(listed.state_dict())
+    for model, data in (
+        (listed, rows),
+        (streamed, rows.cast(features).to_iterable_dataset() if source == "table" else stream),
+    ):
+        make_trainer(model, data, trainer_kwargs={"processing_class": processor}, max_steps=2).train()
+    assert tiny.same_weights(tiny.weights(listed), tiny.weights(streamed))
+
+
+def test_audio(make_trainer):
+    model, processor = audio_model()
     options, old, new = {"processing_class": processor}, [300, 1200], [2500, 5000]
     make_trainer(model, tones(old), trainer_kwargs=options).train()
     stock = copy.deepcopy(model)
