@@ -5,12 +5,18 @@ import random
 import torch
 from datasets import Dataset
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
-from transformers import AutoConfig, AutoModelForSequenceClassification, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForSequenceClassification, PreTrainedModel, PreTrainedTokenizerFast
 
 FIRST, SECOND, THIRD = ["apple", "boat", "cloud"], ["drum", "eagle"], ["fern"]
 FILLERS = ["the", "a", "of", "and", "my", "is"]
 WORDS = {topic: [f"{topic}{letter}" for letter in "abcd"] for topic in FIRST + SECOND + THIRD}
 VOCABULARY = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", *FILLERS, *(word for words in WORDS.values() for word in words)]
+CHECKPOINTING = (
+    "activation_checkpointing"
+    if hasattr(PreTrainedModel, "activation_checkpointing_enable")
+    else "gradient_checkpointing"
+)
+"""Transformers has renamed it."""
 SIZES = {
     "distilbert": {"dim": 48, "n_layers": 1, "n_heads": 2, "hidden_dim": 64},
     "gpt2": {"n_embd": 48, "n_layer": 1, "n_head": 2, "bos_token_id": 2, "eos_token_id": 3},

@@ -25,7 +25,8 @@ def version(tensor: Tensor) -> int | None:
 def cpu_has(*features: str) -> bool:
     """Any of them."""
     capabilities: dict[str, bool] = getattr(torch.cpu, "get_capabilities", dict)()
-    return any(capabilities.get(feature) for feature in features)
+    # Older torch has a function for each.
+    return any(capabilities.get(one) or getattr(torch.cpu, f"_is_{one}_supported", bool)() for one in features)
 
 
 def has_onednn() -> bool:

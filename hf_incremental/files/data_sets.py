@@ -47,7 +47,7 @@ def read_hub(name: str, request: Request) -> Table:
         )
     except Exception as error:  # The client, its transport and each format's builder raise unrelated types.
         raise DataError(
-            f"{name}: no such file or folder, and it cannot be loaded from the Hub ({error}). "
+            f"{name}: no such file or folder, and it cannot be loaded from the Hub ({error.__cause__ or error}). "
             "Check the name and your login; --subset names a configuration."
         ) from error
     return _split_table(name, splits, request)

@@ -19,6 +19,9 @@ from tests.distributed.scenarios import NO_DROPOUT, SCENARIOS, Place, outcome, v
 from tests.tiny import FIRST, SECOND
 
 SHARDED = ["classifier", "hard_shutoff", "own_loss_and_ewc", "causal_lm", "lora", "resumed"]
+if torch.__version__ < "2.7":
+    # Its FSDP2 does not run on a CPU.
+    SHARDED = []
 
 
 class Sharding(IncrementalTrainer):

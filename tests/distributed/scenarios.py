@@ -83,7 +83,7 @@ def classifier(place):
 @scenario
 def hard_shutoff(place):
     config = {"protect": "shutoff", "shutoff_mode": "hard", "shutoff_share": 0.95, "distill": "logits"}
-    args = {"weight_decay": 0.1, "max_grad_norm": 0.2, "activation_checkpointing": True}
+    args = {"weight_decay": 0.1, "max_grad_norm": 0.2, tiny.CHECKPOINTING: True}
     return place.learn(tiny.classifier(**NO_DROPOUT), tiny.rows(FIRST, 7), tiny.rows(SECOND, 7), config, **args)
 
 

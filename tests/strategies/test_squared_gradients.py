@@ -209,7 +209,7 @@ def test_few_rows(positions):
 @pytest.mark.parametrize(("kind", "head"), [("bert", CLASSIFIER), ("llama", CAUSAL)])
 def test_lora_with_gradient_checkpointing(kind, head, dora):
     base = build(kind, head)
-    base.activation_checkpointing_enable()
+    getattr(base, f"{tiny.CHECKPOINTING}_enable")()
     task = "SEQ_CLS" if head == CLASSIFIER else "CAUSAL_LM"
     model = shaken(get_peft_model(base, LoraConfig(r=2, task_type=task, use_dora=dora)))
     assert is_batched(check(model, rows_for(head), losses_for(model, head)))

@@ -177,7 +177,7 @@ def test_a_stream_of_raw_texts(train, learned):
 def test_lora_has_state_only_for_its_own_weights(train, learned, tmp_path):
     model = peft.get_peft_model(load(learned), peft.LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear"))
     stock = copy.deepcopy(model)
-    train(model, texts(SECOND), learning_rate=1e-2, bf16=True, activation_checkpointing=True).save_model(tmp_path / "a")
+    train(model, texts(SECOND), learning_rate=1e-2, bf16=True, **{tiny.CHECKPOINTING: True}).save_model(tmp_path / "a")
     train(stock, texts(SECOND), cls=Trainer, learning_rate=1e-2)
     assert loss(model, FIRST) < loss(stock, FIRST) - 0.2
     assert {"lora_" in name for name in attached(model).importance} == {True}

@@ -212,7 +212,7 @@ def test_model_init_starts_each_run_from_the_checkpoint(make_trainer, first_task
 
 def test_mixed_precision_and_activation_checkpointing(make_trainer, first_task):
     trainer = make_trainer(
-        tiny.load(first_task), tiny.rows(SECOND), {"protect": "shutoff"}, bf16=True, activation_checkpointing=True
+        tiny.load(first_task), tiny.rows(SECOND), {"protect": "shutoff"}, bf16=True, **{tiny.CHECKPOINTING: True}
     )
     trainer.train()
     trainer.save_model()

@@ -53,6 +53,8 @@ def _add_batched(
 ) -> bool:
     """False, with `sums` back at zero, if the model turns out not to allow it."""
     first, *others = batchable_groups(model, rows, losses, positions) if batch_size > 1 else [list(positions)]
+    # Older torch would reuse the weights that autocast has just cast without a gradient.
+    torch.clear_autocast_cache()
     # The first batch takes a second backward pass, to check the hooks, so it is kept small.
     groups = [first[:_CHECKED_ROWS], first[_CHECKED_ROWS:], *others]
     verdicts: Verdicts = {}

@@ -82,7 +82,9 @@ def keep(
     candidates = Candidates(found.features, examples.task_type.errors(found.losses), groups, weights)
     won = contest[selection.select(candidates[contest], taken)] if len(contest) else contest
     kept = torch.cat([won, (~competes).nonzero()[:, 0]]).sort()[0]
-    shares = (groups + 1).bincount(weights)[groups[kept] + 1] / groups[kept].bincount()[groups[kept]]
+    # A stored example without a label is in the group −1.
+    bins = groups[kept] + 1
+    shares = (groups + 1).bincount(weights)[bins] / bins.bincount()[bins]
     chosen = zip(kept.tolist(), examples.records(kept.tolist()), shares.tolist(), strict=True)
     return [record | {"task": tasks[position], "weight": share} for position, record, share in chosen], held
 
