@@ -10,13 +10,15 @@ from contextlib import contextmanager
 from contextvars import ContextVar, copy_context
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch import Tensor, distributed
-from transformers import TrainingArguments
 
 from hf_incremental.errors import IncrementalError
+
+if TYPE_CHECKING:
+    from transformers import TrainingArguments
 
 T = TypeVar("T")
 # Tensors on the host travel through the device, in parts of so many values.
@@ -37,7 +39,7 @@ _job = ContextVar("job", default=_ALONE)
 
 
 @contextmanager
-def distributed_context(args: TrainingArguments) -> Iterator[None]:
+def distributed_context(args: "TrainingArguments") -> Iterator[None]:
     """Every process must enter this, with its `TrainingArguments`. An error on one of them is raised on all."""
     if args.world_size == 1 or _job.get() is not _ALONE:
         yield

@@ -14,14 +14,9 @@ from hf_incremental.checkpoint.lineage import is_hub_id
 from hf_incremental.evaluation.transfer import MEASURES, accuracy_matrix, main_measure, measure_of, transfer_metrics
 from hf_incremental.hub.edits import with_edits
 from hf_incremental.hub.upload import Upload
+from hf_incremental.tasks import task_type_named
 
 LISTED_LABELS = 500
-_PIPELINES = {
-    "token-classification": "token-classification",
-    "causal-lm": "text-generation",
-    "masked-lm": "fill-mask",
-    "seq2seq": None,
-}
 
 
 def model_card(upload: Upload, name: str, earlier: list[str], metadata: dict[str, Any], tag: str | None) -> str:
@@ -63,11 +58,12 @@ def _pipeline(upload: Upload) -> str | None:
     processors = [file for name, file in upload.files.items() if name.endswith("processor_config.json")]
     described = " ".join(key for file in processors if isinstance(file, bytes) for key in json.loads(file))
     kind = "image" if "image_processor" in described else "audio" if "feature_extractor" in described else "text"
-    return _PIPELINES.get(upload.manifest["task"], f"{kind}-classification")
+    pipeline = task_type_named(upload.manifest["task"]).pipeline
+    return pipeline and pipeline.format(kind)
 
 
 def _generated(upload: Upload, name: str, base: str | None, pipeline: str | None, tag: str | None) -> str:
-    manifest = upload.manifest
+    manifest, task_type = upload.manifest, task_type_named(upload.manifest["task"])
     history, measure = manifest["tasks"], measure_of(manifest["tasks"])
     matrix = accuracy_matrix(history)
 
@@ -90,7 +86,8 @@ def _generated(upload: Upload, name: str, base: str | None, pipeline: str | None
         adapter=upload.is_adapter,
         ssfn=manifest["method"] == "ssfn",
         task=manifest["task"],
-        labels=[] if manifest["task"] == "regression" else manifest["labels"],
+        pipeline_options=task_type.pipeline_options,
+        labels=manifest["labels"] if task_type.has_labels else [],
         listed=LISTED_LABELS,
         history=history,
         measure=MEASURES.get(measure or "", ""),

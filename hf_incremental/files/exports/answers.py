@@ -60,7 +60,8 @@ def _vote(answers: Sequence[Any], request: Request) -> Any:
     """The most frequent answer, or None for a tie. Numbers are averaged."""
     if len(answers) == 1:
         return answers[0]
-    if request.target == "regression" and all(len(one) == 1 and isinstance(one[0], int | float) for one in answers):
+    is_named = request.target in ("single_label", "multi_label")
+    if not is_named and all(len(one) == 1 and isinstance(one[0], int | float) for one in answers):
         return fmean(number for (number,) in answers)
     keys = list(map(_key, answers))
     (winner, most), *others = Counter(keys).most_common(2)
