@@ -129,6 +129,13 @@ def test_label_studio_learns_only_what_annotators_stand_by(read):
     assert pairs(read(json.dumps(tasks[-1]), "a.json", label_column="label")) == [("truth", "imported")]
 
 
+@pytest.mark.parametrize("annotations", [1, ["a"], [{"result": 1}]])
+def test_a_damaged_task_is_named(read, annotations):
+    tasks = [studio_task("x", choices("a")), studio_task("y") | {"annotations": annotations}]
+    with pytest.raises(DataError, match="row 2: `annotations` is not a list"):
+        read(json.dumps(tasks), "a.json")
+
+
 def test_label_studios_rows_of_one_task_are_one_example(read):
     rows = [row | {"id": 1} for row in studio_rows([("x", "a"), ("x", "b"), ("x", "b")], False)]
     untouched = {"id": 2, "text": "y", "annotator": "", "annotation_id": None}

@@ -2,12 +2,16 @@ from collections import Counter
 
 import numpy as np
 import pytest
+import torch
 from datasets import Dataset
 from transformers import Trainer
 
 from hf_incremental import FractionalDataRetention, ReplayBuffer, add_labels
 from hf_incremental.checkpoint.locate import attached
+from hf_incremental.data.examples import FeaturesAndLosses
+from hf_incremental.strategies.replay.memory import keep
 from hf_incremental.strategies.replay.schedule import MixedEpochs, replay_draws
+from hf_incremental.tasks import task_type
 from tests import tiny
 from tests.tiny import FIRST, SECOND, THIRD
 
@@ -105,3 +109,13 @@ def test_mixing_leaves_the_buffer_as_it_is(first_task):
     before = buffer.rows.to_list()
     assert len(buffer.mix(model, rows, tiny.tokenizer())) == len(rows)
     assert (len(before), buffer.rows.to_list()) == (30, before)
+
+
+def test_a_stored_example_without_labels_stays_when_nothing_competes_with_it():
+    model = tiny.classifier(problem_type="multi_label_classification", id2label=dict(enumerate(FIRST)))
+    rows = Dataset.from_dict({"text": ["applea", "boata", "the"], "label": [["apple"], ["boat"], []]})
+    examples = task_type(model).encode(rows, tiny.tokenizer())
+    found = FeaturesAndLosses(torch.eye(3), torch.ones(3))
+    stored = [{"task": 1, "weight": 4.0}, {"task": 1, "weight": 7.0}]
+    kept, _ = keep(FractionalDataRetention(per_label=2), examples, found, (stored, []), task=2, trim=False)
+    assert [(record["label"], record["weight"]) for record in kept] == [(["apple"], 1), (["boat"], 4), ([], 7)]

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from itertools import groupby
 from typing import Any
 
+from hf_incremental.errors import DataError
 from hf_incremental.files.exports.answers import Answered, choose_question, names_other_column, set_answers
 from hf_incremental.files.lists import parsed, unwrapped
 from hf_incremental.files.roles import LABEL, TARGET_ROLES, find_inputs
@@ -45,7 +46,7 @@ def _settle_tasks(table: Table, request: Request) -> None:
     """Drafts and a model's predictions stand under other keys, and are not read."""
     index = table.columns.index("annotations")
     # Any task may hold a question's first answer, and a JSON document is in memory anyway.
-    tasks = [(number, cells, _annotations(cells[index] or [])) for number, cells in table.rows]
+    tasks = [(number, cells, _annotations(cells[index], f"{table.name}, row {number}")) for number, cells in table.rows]
     table.rows = ((number, cells) for number, cells, _ in tasks)
     questions = {name: values for *_, annotations in tasks for one in annotations for name, values in one.items()}
     if names_other_column(table, request, questions):
@@ -62,11 +63,14 @@ def _settle_tasks(table: Table, request: Request) -> None:
     set_answers(table, request, "Label Studio", question, answered())
 
 
-def _annotations(annotations: list[Any]) -> list[Annotation]:
+def _annotations(cell: Any, where: str) -> list[Annotation]:
     """Those that count: the ground truth if there is one, and none that was skipped or that a reviewer rejected."""
-    kept = [
-        one for one in annotations if isinstance(one, dict) and not (one.get("was_cancelled") or one.get("skipped"))
-    ]
+    annotations = cell or []
+    if not isinstance(annotations, list) or not all(
+        isinstance(one, dict) and isinstance(one.get("result") or [], list) for one in annotations
+    ):
+        raise DataError(f"{where}: `annotations` is not a list of objects with a `result`. Export it again.")
+    kept = [one for one in annotations if not (one.get("was_cancelled") or one.get("skipped"))]
     kept = [one for one in kept if one.get("last_action") != "rejected"]
     return [_by_question(one.get("result") or []) for one in [one for one in kept if one.get("ground_truth")] or kept]
 
