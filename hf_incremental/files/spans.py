@@ -48,7 +48,8 @@ def _parts(item: Any) -> tuple[Any, Any, Any, Any]:
             item.get("text"),
         )
     if isinstance(item, list | tuple) and len(item) == 3:
-        return (*item, None) if cell_text(item[0]).isdecimal() else (item[1], item[2], item[0], None)
+        first, second, third = item
+        return (first, second, third, None) if cell_text(first).isdecimal() else (second, third, first, None)
     return None, None, None, None
 
 
