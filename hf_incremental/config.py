@@ -16,6 +16,7 @@ DEFAULT_ALPHA = 0.1
 _RANGES: dict[str, tuple[type, float, float]] = {
     "replay_per_label": (Integral, 1, math.inf),
     "replay_rows": (Integral, 1, math.inf),
+    "max_length": (Integral, 4, math.inf),
     "generated_rows": (Integral, 0, math.inf),
     "max_forgetting": (Real, 0, math.inf),
     "ewc_lambda": (Real, 0, math.inf),
@@ -56,6 +57,7 @@ class IncrementalConfig:
     Args:
         replay, replay_per_label, replay_rows, fdr_fraction, border_top_k: Which examples are stored, and how many.
         generated_rows: How many examples a language model without stored ones samples from itself.
+        max_length: The length limit of a language model's examples, which later tasks keep.
         protect, shutoff_mode, shutoff_share, alpha, ewc_lambda: How important weights are held in place.
         max_forgetting: The limit that this protection adapts to.
         distill, distill_weight: Which outputs of the previous model the new one stays close to, and how close.
@@ -87,8 +89,8 @@ class IncrementalConfig:
     )
     generated_rows: int | None = _option(
         None,
-        "Rows that a language model without stored rows samples from itself, to replay. By default they follow the "
-        "size of the task. 0 turns this off.",
+        "Rows that a chat model, or a language model without stored rows, samples from itself, to replay. By default "
+        "they follow the size of the task. 0 turns this off.",
     )
     fdr_fraction: float | None = _option(
         None, "With replay 'fdr', as published: add this share of each task's rows, with no budget."
@@ -103,8 +105,8 @@ class IncrementalConfig:
         "shutoff",
         "ewc",
         "none",
-        help="How important weights are held in place. 'auto' uses shut-off for language models and under "
-        "`max_forgetting`, and otherwise only stores their importance. 'none' does not store it.",
+        help="How important weights are held in place. 'auto' uses shut-off for language models that do not chat, "
+        "and under `max_forgetting`, and otherwise only stores their importance. 'none' does not store it.",
     )
     shutoff_mode: str = _choice(
         "auto", "hard", "regularised", help="Whether shut-off weights are frozen, or pulled back after each step."
@@ -146,6 +148,11 @@ class IncrementalConfig:
         "none",
         help="Where a push may put the stored rows: in a private repository only, in a public one too, or nowhere.",
     )
+    max_length: int | None = _option(
+        None,
+        "Tokens in an example of a language model, at most. By default as in the checkpoint, or 2,048 for a "
+        "conversation, 1,024 for a text and 128 for a block of running text.",
+    )
 
     def __post_init__(self) -> None:
         for option in fields(self):
@@ -166,12 +173,13 @@ class IncrementalConfig:
     def unused(self, read: Collection[str]) -> list[str]:
         """The fields that were set, and are not among those that a task's strategies `read`."""
         changed = (f.name for f in fields(self) if getattr(self, f.name) not in (f.default, "none"))
-        return [name for name in changed if name not in (*read, "hub_rows", "max_forgetting")]
+        return [name for name in changed if name not in (*read, "hub_rows", "max_forgetting", "max_length")]
 
     def after(self, earlier: dict[str, Any] | None) -> "IncrementalConfig":
         """Following a task with the `earlier` settings. Whoever kept rows out of a checkpoint need not say so again."""
         asked = self.replay != "auto" or self.replay_per_label or self.replay_rows
-        return replace(self, replay="none" if not asked and (earlier or {}).get("replay") == "none" else self.replay)
+        replay = "none" if not asked and (earlier or {}).get("replay") == "none" else self.replay
+        return replace(self, replay=replay, max_length=self.max_length or (earlier or {}).get("max_length"))
 
     def protection(self, by_default: bool) -> str | None:
         """What holds the weights in place in this task: "shutoff", "ewc" or nothing."""

@@ -14,6 +14,7 @@ from transformers import TrainingArguments
 
 from hf_incremental import IncrementalConfig, IncrementalTrainer
 from tests import tiny
+from tests.chat import tiny_chat
 
 
 @pytest.fixture(autouse=True)
@@ -63,4 +64,11 @@ def stock_model(tmp_path_factory):
     trainer = _trainer(folder, model, rows, cls=Trainer, num_train_epochs=10)
     trainer.train()
     trainer.save_model()
+    return folder
+
+
+@pytest.fixture(scope="session")
+def chat_model(tmp_path_factory):
+    """The folder of a stock chat model. Tests must not change it."""
+    tiny_chat.pretrain(folder := tmp_path_factory.mktemp("chat"))
     return folder

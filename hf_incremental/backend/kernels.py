@@ -74,12 +74,13 @@ def _precision(values: Tensor) -> torch.dtype:
 
 
 def _float32_attention(*args: Any, **kwargs: Any) -> Tensor | None:
-    """In bfloat16, the backward pass of torch's fused attention takes up to ten times as long."""
+    """In bfloat16, the backward pass of torch's fused attention takes up to ten times as long, and so does a step of
+    decoding."""
 
     def widened(value: Any) -> Any:
         return value.float() if isinstance(value, Tensor) and value.is_floating_point() else value
 
-    if _precision(args[0]) != torch.bfloat16 or not torch.is_grad_enabled():
+    if _precision(args[0]) != torch.bfloat16 or not (torch.is_grad_enabled() or args[0].shape[-2] == 1):
         return None
     with torch.autocast("cpu", enabled=False):
         options = {name: widened(value) for name, value in kwargs.items()}

@@ -9,6 +9,8 @@ _MAYBE = (*_NUMBER, NoneType)
 _SCORE = {"task": (int,), "rows": (int,), "before": _MAYBE, "after": _MAYBE}
 _LABEL = {"label": (str,), "rows": (int,), "before": _MAYBE, "after": _NUMBER, "confused_with": {str: (int,)}}
 _RETENTION = {"source": (str,), "measure": {"accuracy", "f1", "loss"}, "scores": [_SCORE], "worst_labels": [_LABEL]}
+_DRIFT = {"requests": (int,), "divergence": _NUMBER, "changed": _NUMBER}
+_ANSWER = {"request": (str,), "kind": (str,), "divergence": _NUMBER, "before": (str,), "after": (str,)}
 _ENTRY = {
     "rows": (int,),
     "digest": (str,),
@@ -17,9 +19,10 @@ _ENTRY = {
     "evaluation": {str: _NUMBER},
     "retention": _RETENTION,
     "forgetting": {"measured": _MAYBE, "limit": _MAYBE, "held": (bool, NoneType)},
+    "drift": _DRIFT | {"kinds": {str: _DRIFT}, "worst": [_ANSWER]},
     "shutoff": {"alpha": _MAYBE, "share": _NUMBER, "layers": {str: _NUMBER}},
 }
-_OPTIONAL = {"evaluation", "retention", "worst_labels", "forgetting", "shutoff", "layers"}
+_OPTIONAL = {"evaluation", "retention", "worst_labels", "forgetting", "shutoff", "layers", "drift", "kinds", "worst"}
 
 
 def is_sound_history(tasks: list[Any], ssfn: bool) -> bool:

@@ -49,7 +49,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         )
         if name not in ("merge", "report", "push"):
             one.add_argument("--base-model", metavar="M", help="An adapter's base model, in place of the one it names.")
-        if name in ("learn", "prepare", "evaluate"):
+        if name == "evaluate":
             one.add_argument(
                 "--max-length", type=int, metavar="N", help="Tokens in a language model's row. Longer texts are split."
             )

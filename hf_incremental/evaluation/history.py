@@ -25,16 +25,28 @@ def verdict(history: Sequence[dict[str, Any]]) -> str | None:
     measured, limit, held = (forgetting[key] for key in ("measured", "limit", "held"))
     if measured is None:
         return f"not measured{'' if limit is None else ', so the limit could not be checked'}. {UNMEASURED}"
-    retention = record["retention"]
-    sizes = [score["rows"] for score in retention["scores"] if score["task"] < task]
-    # F1 scores every task on all the evaluation rows.
-    rows = max(sizes) if retention["measure"] == "f1" and retention["source"] != HELD_OUT else sum(sizes)
-    if retention["measure"] == "loss":
-        unit, text = "%", f"the old rows' loss {'rose' if measured > 0 else 'fell'} by"
-    else:
-        unit, text = " points", f"the old labels {'lost' if measured >= 0 else 'gained'}"
-    text += f" {100 * abs(measured):.1f}{unit} on the {source_name(retention['source'])} ({rows:,})"
-    return text if limit is None else f"{text}; the limit of {100 * limit:g}{unit} {'held' if held else 'was exceeded'}"
+    parts, retention = [changed_answers(record["drift"])] if "drift" in record else [], record.get("retention", {})
+    old, unit = [score for score in retention.get("scores", ()) if score["task"] < task], "%"
+    if old:
+        sizes = [score["rows"] for score in old]
+        # F1 scores every task on all the evaluation rows.
+        rows = max(sizes) if retention["measure"] == "f1" and retention["source"] != HELD_OUT else sum(sizes)
+        if parts:
+            before, after = (sum(score["rows"] * score[key] for score in old) for key in ("before", "after"))
+            measured = after / max(before, 1e-12) - 1
+        if retention["measure"] == "loss":
+            text = f"the old rows' loss {'rose' if measured > 0 else 'fell'} by"
+        else:
+            unit, text = " points", f"the old labels {'lost' if measured >= 0 else 'gained'}"
+        parts.append(f"{text} {100 * abs(measured):.1f}{unit} on the {source_name(retention['source'])} ({rows:,})")
+    if limit is not None:
+        parts.append(f"the limit of {100 * limit:g}{unit} {'held' if held else 'was exceeded'}")
+    return "; ".join(parts)
+
+
+def changed_answers(drift: dict[str, Any]) -> str:
+    changed = f"{round(drift['changed'] * drift['requests'])} of {drift['requests']} answers"
+    return f"{changed} to general requests changed (drift {drift['divergence']:.3f} nats a token)"
 
 
 def metrics_of(history: list[dict[str, Any]]) -> dict[str, float]:
@@ -46,6 +58,8 @@ def metrics_of(history: list[dict[str, Any]]) -> dict[str, float]:
     forgetting = record.get("forgetting", {})
     if forgetting.get("limit") is not None:
         logger.warning(f"Forgetting: {verdict(history)}")
+    if drift := record.get("drift"):
+        metrics |= {"drift": drift["divergence"], "answers_changed": drift["changed"]}
     if forgetting.get("measured") is not None:
         metrics["forgotten_in_task"] = forgetting["measured"]
     if forgetting.get("held") is not None:
@@ -53,8 +67,21 @@ def metrics_of(history: list[dict[str, Any]]) -> dict[str, float]:
     return metrics | transfer_metrics(history)
 
 
-def abridged(record: dict[str, Any]) -> dict[str, Any]:
-    """Only the latest task keeps its shut-off share for each layer, so that the manifest stays small."""
-    if "shutoff" not in record:
+def with_drift(record: dict[str, Any]) -> dict[str, Any]:
+    """A chat model has forgotten at least the share of its answers that have changed."""
+    if "drift" not in record:
         return record
-    return record | {"shutoff": {key: value for key, value in record["shutoff"].items() if key != "layers"}}
+    measured, limit = record["forgetting"]["measured"], record["forgetting"]["limit"]
+    measured = record["drift"]["changed"] if measured is None else max(measured, record["drift"]["changed"])
+    return record | {
+        "forgetting": {"measured": measured, "limit": limit, "held": None if limit is None else measured <= limit}
+    }
+
+
+def abridged(record: dict[str, Any]) -> dict[str, Any]:
+    """Only the latest task keeps its details, so that the manifest stays small."""
+    details = {"shutoff": ("layers",), "drift": ("kinds", "worst")}
+    return record | {
+        name: {key: value for key, value in record[name].items() if key not in details[name]}
+        for name in details.keys() & record.keys()
+    }

@@ -1,5 +1,6 @@
 """What the strategies of a task are told, and what they share."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -17,7 +18,7 @@ from hf_incremental.data.objective import Objective
 from hf_incremental.data.sampling import shuffled, turns
 from hf_incremental.evaluation.held_out import HeldOutSet
 from hf_incremental.state import State
-from hf_incremental.types import Model, Processor
+from hf_incremental.types import DatasetLike, Model, Processor
 
 # A head that is fitted anew for each evaluation on the way is fitted on about so many new examples, and so is the last.
 HEAD_ROWS, HEAD_ROWS_PER_LABEL = 8192, 16
@@ -56,6 +57,8 @@ class TaskContext:
     """The outputs of the model's head that have been trained."""
     has_old: bool
     """Whether the model has anything to forget."""
+    unlabeled: DatasetLike | None = None
+    """Inputs that the model sees in use."""
 
     examples: Examples = field(init=False)
     """The task's own, or a sample of them."""
@@ -94,6 +97,12 @@ class TaskContext:
     def step_rows(self) -> int:
         """The examples in one step of the optimizer, over all processes."""
         return self.args.train_batch_size * self.args.gradient_accumulation_steps * self.args.world_size
+
+    @property
+    def steps(self) -> int:
+        """Of a data set that `Trainer`'s own loader serves."""
+        per_epoch = math.ceil(self.examples.size / self.step_rows)
+        return self.args.max_steps if self.args.max_steps > 0 else math.ceil(per_epoch * self.args.num_train_epochs)
 
     @property
     def protection(self) -> str | None:

@@ -12,6 +12,7 @@ from hf_incremental.data.examples import Examples
 from hf_incremental.data.objective import Objective
 from hf_incremental.data.streams import Spool, is_stream
 from hf_incremental.errors import DataError, IncrementalError
+from hf_incremental.evaluation.drift import Baseline
 from hf_incremental.files.table import Target
 from hf_incremental.strategies.adaptive.strategy import AdaptiveRegularisation
 from hf_incremental.strategies.base import Strategy
@@ -70,6 +71,8 @@ class TaskType(Objective):
     def __init__(self, model: Model, collator: Collator | None = None, keep_columns: bool = False) -> None:
         super().__init__(model)
         self.collator, self.keep_columns = collator, keep_columns
+        self.max_length: int | None = None
+        """Of a language model's examples."""
 
     @property
     def peft_task(self) -> str | None:
@@ -106,6 +109,18 @@ class TaskType(Objective):
     ) -> tuple[DatasetLike, Collator | None]:
         """The data set and collator, as `Trainer`'s own loader needs them."""
         return dataset, self.collator
+
+    def for_task(self, dataset: DatasetLike | None, context: TaskContext) -> "TaskType":
+        """The variant that suits this data set, and what the context says of the model."""
+        return self
+
+    def training_collator(self, collator: Collator) -> Collator:
+        """For `Trainer`'s own loader, where no code of the user's sees the batches."""
+        return collator
+
+    def drift_baseline(self, inference: Inference, processor: Processor) -> Baseline | None:
+        """The answers of a chat model, to measure another against."""
+        return None
 
     def training_examples(self, dataset: DatasetLike, context: TaskContext) -> Examples:
         """Of a stream, as many as the steps can take."""

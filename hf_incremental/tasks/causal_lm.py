@@ -1,26 +1,34 @@
 """A decoder that predicts each next token."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import transformers
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
 from hf_incremental.architecture import unwrapped
-from hf_incremental.data import Batch
+from hf_incremental.data import Batch, Inference, packing
+from hf_incremental.data.chat_template import ChatTemplate, has_template
 from hf_incremental.data.padding import IGNORED
 from hf_incremental.errors import IncrementalError
+from hf_incremental.evaluation.drift import Baseline
+from hf_incremental.strategies.context import TaskContext
+from hf_incremental.strategies.pseudo_rehearsal import conversations as self_written
 from hf_incremental.strategies.pseudo_rehearsal import generation
-from hf_incremental.tasks import texts
+from hf_incremental.tasks import conversations, texts
+from hf_incremental.tasks.base import TaskType
+from hf_incremental.tasks.chat import Chat, was_chat
 from hf_incremental.tasks.language import LanguageTask
-from hf_incremental.types import Model, Outputs, Processor
+from hf_incremental.types import Collator, DatasetLike, Model, Outputs, Processor
 
 
 class CausalLM(LanguageTask):
     name, pipeline, peft_task = "causal-lm", "text-generation", "CAUSAL_LM"
     auto_classes = ("AutoModelForCausalLM",)
     _sample = generation.continuations
+    _encode_conversation = conversations.for_decoder
 
     @classmethod
     def matches(cls, model: Model) -> bool:
@@ -36,6 +44,21 @@ class CausalLM(LanguageTask):
         """Decoders make classifiers too."""
         return not has_labels()
 
+    def for_task(self, dataset: DatasetLike | None, context: TaskContext) -> TaskType:
+        is_chat = context.has_old and (was_chat(context) or self._chats(context.processor))
+        return ChatLM(self, context) if is_chat and has_template(context.processor) else self
+
+    def drift_baseline(self, inference: Inference, processor: Processor) -> Baseline | None:
+        if not has_template(processor):
+            return None
+        return Baseline.of(inference, ChatTemplate.of(self.model, processor), packing.target_logits)
+
+    def _chats(self, processor: Processor | None) -> bool:
+        return has_template(processor) and ChatTemplate.of(self.model, processor).ends_turns(self.model)
+
+    def _conversation_column(self, dataset: DatasetLike | None, processor: Processor | None) -> str | None:
+        return conversations.column_in(dataset, prefers_text=not has_template(processor))
+
     def outputs(self, model: Model, batch: Batch) -> Outputs:
         return super().outputs(partial(model, use_cache=False), batch)
 
@@ -46,3 +69,17 @@ class CausalLM(LanguageTask):
         self, tokenizer: Processor, column: str, target: str | None, length: int, continuous: bool
     ) -> texts.Tokenizing:
         return partial(texts.pieces, tokenizer, column, True, length, continuous)
+
+
+class ChatLM(Chat, CausalLM):
+    def __init__(self, plain: CausalLM, context: TaskContext) -> None:
+        super().__init__(plain, context, self_written.conversations)
+        # Shut-off reads the padding from a plain mask, and a compiler would start again for each shape.
+        is_plain = context.config.protection(False) or context.args.torch_compile or context.args.use_liger_kernel
+        self._packing = packing.Packing() if is_plain else packing.Packing.of(self.model)
+
+    def target_logits(self, model: nn.Module, batch: Batch) -> Tensor:
+        return packing.target_logits(model, self._packing(batch))
+
+    def training_collator(self, collator: Collator) -> Collator:
+        return replace(collator, finish=self._packing) if isinstance(collator, texts.Padded) else collator

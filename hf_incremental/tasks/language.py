@@ -1,7 +1,7 @@
 """What language models share. Their labels are tokens, and part of their inputs."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import pairwise
 from numbers import Integral
@@ -11,7 +11,8 @@ from torch import Tensor, nn
 
 from hf_incremental.architecture import input_names
 from hf_incremental.config import IncrementalConfig, check_range
-from hf_incremental.data import Batch, DatasetInputs, Inference, Inputs, ListedInputs
+from hf_incremental.data import Batch, DatasetInputs, Inference, Inputs, ListedInputs, on_device
+from hf_incremental.data.chat_template import ChatTemplate
 from hf_incremental.data.collation import LABEL_KEYS
 from hf_incremental.data.encoding import max_tokens
 from hf_incremental.data.examples import Examples, SampledExamples
@@ -19,6 +20,7 @@ from hf_incremental.data.padding import IGNORED, Padding, split
 from hf_incremental.data.sampling import fixed_seed
 from hf_incremental.data.streams import is_stream, sample_of
 from hf_incremental.errors import DataError
+from hf_incremental.files.conversations import Conversation
 from hf_incremental.files.table import Target
 from hf_incremental.strategies.base import Strategy
 from hf_incremental.strategies.batch_norm.strategy import FrozenBatchNorm
@@ -28,7 +30,7 @@ from hf_incremental.strategies.fisher.strategy import FisherInformation
 from hf_incremental.strategies.pseudo_rehearsal import generation
 from hf_incremental.strategies.pseudo_rehearsal.strategy import GENERATED_ROWS, GENERATED_TOKENS, GenerativeReplay
 from hf_incremental.strategies.replay.strategy import SampleReplay, budget_of
-from hf_incremental.tasks import texts
+from hf_incremental.tasks import conversations, texts
 from hf_incremental.tasks.base import Answerer, TaskType
 from hf_incremental.tasks.tokens import token_losses
 from hf_incremental.types import Collator, DatasetLike, Outputs, Processor
@@ -49,11 +51,12 @@ class LanguageTask(TaskType):
     _collations = 1
     """How often an item is collated, at most, until it has a token to predict."""
     _sample: ClassVar[generation.Sampler]
+    _encode_conversation: ClassVar[Callable[[ChatTemplate, Conversation, int], Iterator[conversations.Encoded]]]
 
     def strategies(self, config: IncrementalConfig) -> list[Strategy]:
         fisher = FisherInformation(max_tokens=FISHER_TOKENS)
         regularisers = self.regularisers(config, fisher, FIRST_STRENGTH)
-        distillation = TokenDistillation(self.predicted)
+        distillation = TokenDistillation(self.predicted, self.target_logits)
         # Shut-off must be in place for the distillation's passes.
         return [
             GenerativeReplay(self._generated),
@@ -67,6 +70,13 @@ class LanguageTask(TaskType):
     def predicted(self, labels: Tensor) -> Tensor:
         """The token that the logits at each position are to predict."""
         return labels
+
+    def target_logits(self, model: nn.Module, batch: Batch) -> Tensor:
+        """Those that predict the targets of a batch on the host, in their order."""
+        # Indices found on the host, where a mask would make it wait for the device.
+        places = self.counted(batch).flatten().nonzero()[:, 0]
+        logits = self.outputs(model, on_device(batch, next(model.parameters())))["logits"].flatten(0, 1)
+        return logits.index_select(0, places.to(logits.device, non_blocking=True))
 
     def counted(self, batch: Batch) -> Tensor:
         return self.predicted(batch["labels"]) != IGNORED
@@ -97,11 +107,16 @@ class LanguageTask(TaskType):
     ) -> tuple[DatasetLike, Collator]:
         """Raw texts are tokenized, and anything else stays as it is. A text beyond `length` becomes several examples,
         and the rows of a `continuous` text run into one another."""
-        if length is not None:
+        if (length := self.max_length if length is None else length) is not None:
             check_range("--max-length", length, Integral, 4)
-        if not (columns := texts.raw_text_columns(dataset, self.model, processor, self.collator)):
+        if not texts.is_raw(dataset, self.model, processor, self.collator):
             return dataset, self.collator or self._collator(processor)
         limit = max_tokens(self.model, processor) or length or texts.MAX_TOKENS
+        if column := self._conversation_column(dataset, processor):
+            encode = partial(type(self)._encode_conversation, ChatTemplate.of(self.model, processor))
+            length = min(limit, length or conversations.MAX_TOKENS)
+            return conversations.tokenized(dataset, column, encode, length), self._collator(processor)
+        columns = texts.text_columns(dataset)
         length = min(limit, length or (texts.BLOCK_TOKENS if continuous else texts.MAX_TOKENS))
         return texts.mapped(dataset, self._tokenizing(processor, *columns, length, continuous)), self._collator(
             processor
@@ -111,6 +126,9 @@ class LanguageTask(TaskType):
         self, tokenizer: Processor, column: str, target: str | None, length: int, continuous: bool
     ) -> texts.Tokenizing:
         return partial(texts.pieces, tokenizer, column, False, length, continuous)
+
+    def _conversation_column(self, dataset: DatasetLike | None, processor: Processor | None) -> str | None:
+        return None
 
     def _collator(self, tokenizer: Processor | None) -> Collator:
         return texts.Padded(texts.padding_of(self.model, tokenizer))

@@ -6,12 +6,20 @@ from functools import partial
 import transformers
 
 from hf_incremental.architecture import unwrapped
-from hf_incremental.data import Batch
+from hf_incremental.data import Batch, Inference
+from hf_incremental.data.chat_template import ChatTemplate
+from hf_incremental.data.decoding import Transcript, decoded
 from hf_incremental.data.padding import IGNORED
+from hf_incremental.evaluation.drift import Baseline
+from hf_incremental.files.conversations import TURNS
+from hf_incremental.strategies.context import TaskContext
 from hf_incremental.strategies.pseudo_rehearsal import generation
-from hf_incremental.tasks import texts
+from hf_incremental.strategies.pseudo_rehearsal.conversations import instructions
+from hf_incremental.tasks import conversations, texts
+from hf_incremental.tasks.base import TaskType
+from hf_incremental.tasks.chat import Chat, was_chat
 from hf_incremental.tasks.language import LanguageTask
-from hf_incremental.types import Collator, Model, Outputs, Processor
+from hf_incremental.types import Collator, DatasetLike, Model, Outputs, Processor
 
 
 class Seq2Seq(LanguageTask):
@@ -20,6 +28,7 @@ class Seq2Seq(LanguageTask):
     file_target = "text_to_text"
     targets_follow_tokens = False
     _sample = generation.answers
+    _encode_conversation = conversations.for_encoder_decoder
 
     @classmethod
     def matches(cls, model: Model) -> bool:
@@ -28,6 +37,29 @@ class Seq2Seq(LanguageTask):
     @classmethod
     def suits_file(cls, is_plain_text: bool, has_labels: Callable[[], bool]) -> bool:
         return True
+
+    def for_task(self, dataset: DatasetLike | None, context: TaskContext) -> TaskType:
+        if not (context.has_old and self.model.main_input_name == "input_ids" and context.processor is not None):
+            return self
+        has_turns = self._conversation_column(dataset, context.processor) in TURNS
+        is_chat = has_turns or was_chat(context) or context.unlabeled is not None or self._follows_instructions(context)
+        return InstructedSeq2Seq(self, context, instructions) if is_chat else self
+
+    def _follows_instructions(self, context: TaskContext) -> bool:
+        """Nothing in its configuration says so. A model that translates or summarises would repeat the question."""
+        template = ChatTemplate.of(self.model, context.processor)
+        question = Transcript.of(self.model, template.ids("Answer yes or no. Is fire hot?"))
+        write = partial(Transcript.write, limit=4, ends=template.stops)
+        answer = decoded(context.inference, [[(question, write)]], None)[0].written()
+        return template.tokenizer.decode(answer, skip_special_tokens=True).strip(" .").lower() in ("yes", "no")
+
+    def drift_baseline(self, inference: Inference, processor: Processor) -> Baseline | None:
+        if self.model.main_input_name != "input_ids":
+            return None
+        return Baseline.of(inference, ChatTemplate.of(self.model, processor), self.target_logits)
+
+    def _conversation_column(self, dataset: DatasetLike | None, processor: Processor | None) -> str | None:
+        return conversations.column_in(dataset, prefers_text=True)
 
     def outputs(self, model: Model, batch: Batch) -> Outputs:
         # The decoder's inputs are made from the labels.
@@ -44,3 +76,7 @@ class Seq2Seq(LanguageTask):
     def _unpacked(self, row: Batch) -> Iterator[Batch]:
         targets, _ = row.pop("labels"), row.pop("position_ids", None)
         yield (texts.without_padding(row) if "input_ids" in row else row) | {"labels": targets[targets != IGNORED]}
+
+
+class InstructedSeq2Seq(Chat, Seq2Seq):
+    pass

@@ -33,10 +33,8 @@ Columns = Mapping[str, list[Any]]
 Tokenizing = Callable[[Columns], Columns]
 
 
-def raw_text_columns(
-    dataset: DatasetLike, model: Model, tokenizer: Processor | None, collator: Collator | None
-) -> tuple[str, str | None] | None:
-    """Those of the texts and of their targets, unless the model or the user's collator can take the items."""
+def is_raw(dataset: DatasetLike, model: Model, tokenizer: Processor | None, collator: Collator | None) -> bool:
+    """Not if the model or the user's collator can take the items."""
     if isinstance(dataset, Mapping):
         raise DataError(f"Expected the rows of one split, got {type(dataset).__name__}.")
     first = next(iter(dataset), None)
@@ -44,23 +42,30 @@ def raw_text_columns(
         raise DataError("The data set has no rows.")
     stock = collator in (None, transformers.default_data_collator) or type(collator) in (*_STOCK_COLLATORS, Padded)
     if not isinstance(first, Mapping) or input_names(model).intersection(first).difference(LABEL_KEYS) or not stock:
-        return None
+        return False
     if tokenizer is None or not isinstance(dataset, datasets.Dataset | datasets.IterableDataset):
         raise DataError("Raw texts need a `datasets` data set, and the model's tokenizer as `processing_class`.")
+    return True
+
+
+def text_columns(dataset: DatasetLike) -> tuple[str, str | None]:
+    """Those of the texts and of their targets."""
+    first = next(iter(dataset))
     target = next((key for key in (*LABEL_KEYS, "target") if isinstance(first.get(key), str)), None)
     return raw_columns({key: value for key, value in first.items() if key != target})[0], target
 
 
-def mapped(dataset: DatasetLike, tokenize: Tokenizing) -> DatasetLike:
+def mapped(
+    dataset: DatasetLike, tokenize: Callable[..., Columns], if_empty: str = "The texts are all empty.", **options: Any
+) -> DatasetLike:
     """A plain `map` would hash the tokenizer, and leave a copy of the texts in the user's folder."""
-    options: dict[str, Any] = {}
     if isinstance(dataset, datasets.Dataset):
         small = dataset.data.nbytes <= IN_MEMORY_BYTES
-        options = {"keep_in_memory": True} if small else {"cache_file_name": str(scratch_folder() / "rows.arrow")}
+        options |= {"keep_in_memory": True} if small else {"cache_file_name": str(scratch_folder() / "rows.arrow")}
         options["new_fingerprint"] = uuid.uuid4().hex
     tokens = dataset.map(tokenize, batched=True, remove_columns=list(next(iter(dataset))), **options)
     if next(iter(tokens), None) is None:
-        raise DataError("The texts are all empty.")
+        raise DataError(if_empty)
     return tokens
 
 
@@ -80,13 +85,13 @@ class Padded:
     """A causal model's collator. The stock one needs a padding token, and unlearns it where that also ends a text."""
 
     padding: Padding
+    finish: Callable[[Batch], Batch] = dict
 
     def __call__(self, items: list[Any]) -> Batch:
         keys = ("input_ids", MASK, "labels")
         rows = [{key: torch.as_tensor(item[key]) for key in keys if key in item} for item in items]
-        return self.padding.join(
-            [{"labels": row["input_ids"].where(row.get(MASK, torch.ones(1)) > 0, IGNORED), **row} for row in rows]
-        )
+        rows = [{"labels": row["input_ids"].where(row.get(MASK, torch.ones(1)) > 0, IGNORED), **row} for row in rows]
+        return self.finish(self.padding.join(rows))
 
 
 def _texts(columns: Columns, column: str) -> list[str]:

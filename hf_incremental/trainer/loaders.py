@@ -101,6 +101,15 @@ class Loading(TrainerPart):
 
     def _trainers_own_loader(self, task: Task | None) -> DataLoader[Any]:
         dataset, collator = self._task_type.tokenized(self.train_dataset, self._processor)
+        is_seen = (
+            self.compute_loss_func or self.strategies or any(map(self._overrides, ("compute_loss", "training_step")))
+        )
+        if (
+            task
+            and collator
+            and not (is_seen or is_stream(dataset) or self.args.train_sampling_strategy == "batch_rebalance")
+        ):
+            collator = task.task_type.training_collator(collator)
         with replaced(self, train_dataset=dataset, data_collator=collator):
             loader = super().get_train_dataloader()
         batches = getattr(loader.batch_sampler, "batch_sampler", loader.batch_sampler)

@@ -4,7 +4,9 @@ from typing import TYPE_CHECKING
 
 from transformers import Trainer
 
+from hf_incremental.checkpoint.locate import attached
 from hf_incremental.config import IncrementalConfig
+from hf_incremental.strategies.base import Strategy
 from hf_incremental.tasks import TaskType, task_type
 from hf_incremental.trainer.loop import Loop
 from hf_incremental.trainer.task import Task
@@ -19,6 +21,7 @@ else:
 
 class TrainerPart(_Base):
     incremental: IncrementalConfig
+    strategies: list[Strategy]
     _task: Task | None = None
     """One that has begun, and has not been finished."""
     _loop: Loop | None = None
@@ -29,7 +32,12 @@ class TrainerPart(_Base):
 
     @property
     def _task_type(self) -> TaskType:
-        return task_type(self.model, self.data_collator, not self.args.remove_unused_columns)
+        found, state = (
+            task_type(self.model, self.data_collator, not self.args.remove_unused_columns),
+            attached(self.model),
+        )
+        found.max_length = self.incremental.after(state.settings if state else None).max_length
+        return found
 
     def _plan(self) -> Task:
         raise NotImplementedError

@@ -12,7 +12,7 @@ from hf_incremental.checkpoint.locate import attach, learned_labels
 from hf_incremental.data.encoding import cut_note
 from hf_incremental.data.examples import Examples
 from hf_incremental.errors import IncrementalError
-from hf_incremental.evaluation.history import abridged, metrics_of
+from hf_incremental.evaluation.history import abridged, metrics_of, with_drift
 from hf_incremental.evaluation.retention import Retention
 from hf_incremental.state import State
 from hf_incremental.strategies.base import Strategy
@@ -104,6 +104,11 @@ class Task:
         context = self.context
         check_same_task(context.previous, context.examples)
         read = [name for strategy in self.strategies for name in strategy.settings]
+        if context.unlabeled is not None and "unlabeled_dataset" not in read:
+            raise IncrementalError(
+                "Only a chat model can use unlabelled inputs. Leave out `unlabeled_dataset` or --unlabeled, and run "
+                "`prepare` on any old rows that you have."
+            )
         if unused := context.config.unused(read + ["sort_batches"] * self.task_type.sorts_batches):
             logger.warning(f"With this method and `protect`, these settings have no effect: {', '.join(unused)}.")
         for note in cut_note(context.examples.inputs.cut):
@@ -133,6 +138,7 @@ class Task:
         context = self.context
         record = {"rows": context.examples.size, "digest": context.examples.digest.digest} | context.record
         record |= {"world_size": context.args.world_size, "replay_rows": len(state.replay or ())}
-        history = [*map(abridged, state.tasks), record | retention.result(learned_labels(context.model, state))]
+        record = with_drift(record | retention.result(learned_labels(context.model, state)))
+        history = [*map(abridged, state.tasks), record]
         attach(context.model, replace(state, tasks=history))
         return metrics_of(history)

@@ -56,7 +56,7 @@ class IncrementalTrainerMixin(Publishing, Loading, Evaluating):
 
     Args:
         *args, **kwargs: That class's arguments.
-        incremental, incremental_state, strategies: As for `IncrementalTrainer`.
+        incremental, incremental_state, strategies, unlabeled_dataset: As for `IncrementalTrainer`.
 
     Example:
         >>> class IncrementalSFTTrainer(IncrementalTrainerMixin, trl.SFTTrainer):
@@ -74,9 +74,11 @@ class IncrementalTrainerMixin(Publishing, Loading, Evaluating):
         incremental: IncrementalConfig | None = None,
         incremental_state: str | os.PathLike[str] | None = None,
         strategies: Sequence[Strategy] = (),
+        unlabeled_dataset: DatasetLike | None = None,
         **kwargs: Any,
     ) -> None:
         self.incremental, self.strategies = incremental or IncrementalConfig(), list(strategies)
+        self.unlabeled_dataset = unlabeled_dataset
         self._state_source, self._deferred_saves = incremental_state, set()
         super().__init__(*args, **kwargs)
         use_one_gpu(self.args)
@@ -160,7 +162,8 @@ class IncrementalTrainerMixin(Publishing, Loading, Evaluating):
         with distributed_context(self.args):
             self._ready_model()
             context = self._context()
-            task = Task(context, self._task_type.old_examples(self.train_dataset, context), self.strategies)
+            examples = self._task_type.for_task(self.train_dataset, context).old_examples(self.train_dataset, context)
+            task = Task(context, examples, self.strategies)
             # Examples that the model has generated are no data that it was given.
             context.record |= {"rows": 0} if self.train_dataset is None else {}
             return task.prepare(self.eval_dataset)
@@ -220,13 +223,15 @@ class IncrementalTrainerMixin(Publishing, Loading, Evaluating):
         inference = Inference(model, size, self.accelerator.autocast, not (args.disable_tqdm or args.process_index))
         learned, config = learned_labels(model, state), self.incremental.after(state.settings if state else None)
         has_old = bool(learned) if self._task_type.has_head else bool(state) or has_been_trained(model)
-        return TaskContext(model, config, args, self._processor, inference, state, learned, has_old)
+        return TaskContext(
+            model, config, args, self._processor, inference, state, learned, has_old, self.unlabeled_dataset
+        )
 
     def _plan(self) -> Task:
         if self.train_dataset is None:
             raise DataError("There is nothing to learn. Pass the rows as `train_dataset`.")
         context = self._context()
-        examples = self._task_type.training_examples(self.train_dataset, context)
+        examples = self._task_type.for_task(self.train_dataset, context).training_examples(self.train_dataset, context)
         is_first = self._task_type.has_head and not (context.previous or context.learned)
         if is_first and self._state_source != "none" and (head := foreign_head(self.model)):
             check_destination(Path(self.args.output_dir))
@@ -319,6 +324,7 @@ class IncrementalTrainer(IncrementalTrainerMixin, Trainer):
         incremental_state: Where the state is, if not with the model: a folder, a Hub id with an optional "@revision",
             or "none" to go on without it.
         strategies: Methods of your own, which run after the task type's.
+        unlabeled_dataset: Requests that a chat model gets in use. Its present answers to them are replayed.
 
     All others are `Trainer`'s.
 
@@ -348,6 +354,7 @@ class IncrementalTrainer(IncrementalTrainerMixin, Trainer):
         incremental: IncrementalConfig | None = None,
         incremental_state: str | os.PathLike[str] | None = None,
         strategies: Sequence[Strategy] = (),
+        unlabeled_dataset: DatasetLike | None = None,
     ) -> None:
         given = {name: value for name, value in locals().items() if name not in ("self", "__class__")}
         super().__init__(**given)

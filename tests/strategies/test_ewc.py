@@ -4,8 +4,9 @@ import pytest
 import torch
 
 from hf_incremental.checkpoint.locate import find_state
+from hf_incremental.data.decoding import divergence, likeliest
 from hf_incremental.strategies.adaptive.schedule import SHARE_RANGE, Adaptation, excess, fair_excess
-from hf_incremental.strategies.distillation.token_losses import divergence, likeliest, merged
+from hf_incremental.strategies.distillation.token_losses import merged
 from hf_incremental.strategies.ewc.penalty import ElasticPenalty
 from hf_incremental.strategies.fisher.importance import Importance
 from tests import tiny

@@ -2,7 +2,8 @@
 losses stay as they are for the new ones."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -11,64 +12,106 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from hf_incremental.backend.distributed import shard
-from hf_incremental.data import Batch, on_device
+from hf_incremental.data import Batch, ListedInputs
+from hf_incremental.data.decoding import Likeliest, Transcript, divergence, likeliest
 from hf_incremental.data.padding import IGNORED
 from hf_incremental.strategies.base import Strategy
 from hf_incremental.strategies.context import TaskContext
-from hf_incremental.strategies.distillation.token_losses import DISTILL_SCALE, divergence, likeliest
+from hf_incremental.strategies.distillation.token_losses import DISTILL_SCALE
 
 REPLAY_PER_NEW_ROW = 0.25
+# Small steps need this many conversations, or one for two new examples.
+MIN_CONVERSATIONS = 4
+# A reply's first token decides its manner, and is the first to be lost.
+FIRST_TOKEN_WEIGHT = 10.0
+CONVERSATION_WEIGHT = 1.0
+
+
+def conversations_per_step(context: TaskContext) -> int:
+    return math.ceil(max(REPLAY_PER_NEW_ROW * context.step_rows, min(MIN_CONVERSATIONS, context.step_rows / 2)))
+
+
+@dataclass
+class _Replayed:
+    inputs: Batch
+    tokens: Tensor
+    """That are to be predicted."""
+    weights: Tensor
+    previous: Likeliest | None = None
 
 
 class TokenDistillation(Strategy):
-    """`predicted` turns labels into the token that the logits at each position are to predict."""
+    """`predicted` turns labels into the token that the logits at each position are to predict, and `target_logits`
+    runs a model on a batch for those logits. `conversations` are replayed beside the stored examples."""
 
     settings = ("distill", "distill_weight")
 
-    def __init__(self, predicted: Callable[[Tensor], Tensor]) -> None:
-        self._predicted = predicted
-        self._previous: dict[int, tuple[Tensor, ...]] = {}
+    def __init__(
+        self,
+        predicted: Callable[[Tensor], Tensor],
+        target_logits: Callable[[nn.Module, Batch], Tensor],
+        conversations: Sequence[Transcript] = (),
+    ) -> None:
+        self._predicted, self._target_logits, self._conversations = predicted, target_logits, conversations
 
     def before_task(self, context: TaskContext) -> None:
-        task, args = context.task_type, context.args
-        self._replay = replay = context.examples.from_records(context.replayed)
-        self._order = np.random.default_rng([args.seed, context.number]).permutation(len(replay))
-        self._tokens = np.array([int(task.amount(replay.batch([at]))) for at in range(len(replay))])
-        self._per_step = math.ceil(REPLAY_PER_NEW_ROW * context.step_rows) if len(replay) else 0
+        stored, random = (
+            context.examples.from_records(context.replayed),
+            np.random.default_rng([context.args.seed, context.number]),
+        )
+        per_step, self._padding = math.ceil(REPLAY_PER_NEW_ROW * context.step_rows), stored.inputs.padding
+        drawn = random.permutation(len(stored))[: context.steps * per_step].tolist()
+        old = [self._replayed(inputs) for inputs in stored.inputs.unpadded(drawn)]
+        written = [
+            self._replayed(self._conversations[at].example(), self._conversations[at])
+            for at in random.permutation(len(self._conversations))
+        ]
+        self._pools = [(old, per_step, 1.0), (written, conversations_per_step(context), CONVERSATION_WEIGHT)]
 
-        def likeliest_tokens(batch: Batch) -> list[tuple[Tensor, ...]]:
-            counted = task.counted(batch)
-            parts = likeliest(task.outputs(context.model, batch)["logits"][counted])
-            return list(zip(*(part.cpu().split(counted.sum(1).tolist()) for part in parts), strict=True))
+        def likeliest_tokens(batch: Batch) -> list[Likeliest]:
+            sizes = (self._predicted(batch["labels"]) != IGNORED).sum(1).tolist()
+            parts = likeliest(self._target_logits(context.model, {key: value.cpu() for key, value in batch.items()}))
+            return list(zip(*(part.cpu().split(sizes) for part in parts), strict=True))
 
         if context.config.distill != "none":
-            drawn = self._order[: args.max_steps * self._per_step if args.max_steps > 0 else None].tolist()
-            found = context.inference.map(replay.only(drawn), likeliest_tokens, "Computing distillation targets")
-            self._previous = dict(zip(drawn, found, strict=True))
+            inputs = ListedInputs([one.inputs for one in old], self._padding)
+            for one, found in zip(
+                old, context.inference.map(inputs, likeliest_tokens, "Computing distillation targets"), strict=True
+            ):
+                one.previous = found
 
     def before_step(self, context: TaskContext) -> None:
         """Which examples a step replays depends on the seed and the step alone."""
-        step, args = context.step, context.args
-        if not (step and self._per_step):
-            return
-        turns = np.arange(self._per_step) + step.state.global_step * self._per_step
-        positions, size = self._order.take(turns, mode="wrap").tolist(), args.train_batch_size * args.world_size
+        step, args, chosen = context.step, context.args, list[tuple[_Replayed, float]]()
+        assert step
         weight = DISTILL_SCALE * context.config.distill_weight * context.emphasis * args.world_size
-        weight /= max(1, int(self._tokens[positions].sum()))
-        for start in range(0, len(positions), size):
-            own, step.is_idle = shard(positions[start : start + size], args.process_index, args.world_size)
-            step.backward(partial(self._loss, context, own, weight * (not step.is_idle)))
+        for pool, count, share in self._pools:
+            turn = [pool[(step.state.global_step * count + at) % len(pool)] for at in range(count if pool else 0)]
+            total = max(1.0, sum(float(one.weights.sum()) for one in turn))
+            chosen += [(one, share * weight / total) for one in turn]
+        for start in range(0, len(chosen), size := args.train_batch_size * args.world_size):
+            own, step.is_idle = shard(chosen[start : start + size], args.process_index, args.world_size)
+            weights = torch.cat([one.weights * factor * (not step.is_idle) for one, factor in own])
+            step.backward(partial(self._loss, [one for one, _ in own], weights, context.config.distill != "none"))
 
-    def _loss(self, context: TaskContext, positions: list[int], weight: float, model: nn.Module) -> Tensor:
-        batch = self._replay.batch(positions)
-        labels = self._predicted(batch["labels"]).flatten()
-        # Indices found on the host, where a mask would make it wait for the device.
-        places = (labels != IGNORED).nonzero()[:, 0]
-        logits = context.task_type.outputs(model, on_device(batch, next(model.parameters())))["logits"].flatten(0, 1)
-        logits = logits.index_select(0, places.to(logits.device, non_blocking=True))
-        if not self._previous:
-            targets = labels[places].to(logits.device, non_blocking=True)
-            return weight * functional.cross_entropy(logits.float(), targets, reduction="sum")
-        parts = zip(*(self._previous[at] for at in positions), strict=True)
-        previous = (torch.cat(part).to(logits.device, non_blocking=True) for part in parts)
-        return weight * divergence(logits, *previous).sum()
+    def _replayed(self, inputs: Batch, conversation: Transcript | None = None) -> _Replayed:
+        labels = self._predicted(inputs["labels"])
+        tokens = labels[labels != IGNORED]
+        if conversation is None:
+            return _Replayed(inputs, tokens, torch.ones(len(tokens)))
+        weights = [1.0 if at - 1 in conversation.targets else FIRST_TOKEN_WEIGHT for at in conversation.targets]
+        return _Replayed(inputs, tokens, torch.tensor(weights), conversation.distributions())
+
+    def _loss(self, examples: list[_Replayed], weights: Tensor, distills: bool, model: nn.Module) -> Tensor:
+        logits = self._target_logits(model, self._padding.join([one.inputs for one in examples]))
+
+        def joined(parts: Sequence[Tensor]) -> Tensor:
+            return torch.cat(list(parts)).to(logits.device, non_blocking=True)
+
+        if distills:
+            losses = divergence(logits, *map(joined, zip(*(one.previous or () for one in examples), strict=True)))
+        else:
+            losses = functional.cross_entropy(
+                logits.float(), joined([one.tokens for one in examples]), reduction="none"
+            )
+        return (joined([weights]) * losses).sum()

@@ -81,3 +81,16 @@ class FisherInformation(Strategy):
         with nullcontext() if args.fp16 else inference.autocast():
             progress = inference.progress("Computing Fisher information")
             return fisher_of(examples, order[: max(MIN_ROWS, count)], args.per_device_train_batch_size, progress)
+
+
+class FisherOfConversations(FisherInformation):
+    """For a chat model, whose `substitute` shows what it knows better than any task's examples. It is measured anew in
+    each task that holds weights in place, and never stored."""
+
+    def before_task(self, context: TaskContext) -> None:
+        if context.protection:
+            old = self._substitute(context).then(context.examples.from_records(context.replayed))
+            self._earlier = Importance({}).plus(self._fisher(context, old))
+
+    def consolidate(self, context: TaskContext, state: State) -> None:
+        pass

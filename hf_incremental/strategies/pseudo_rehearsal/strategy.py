@@ -1,7 +1,8 @@
 """What a model without old examples rehearses in their place."""
 
 import logging
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -9,14 +10,19 @@ from torch import Tensor
 from torch.nn import functional
 
 from hf_incremental.backend.distributed import on_main
-from hf_incremental.data import ListedInputs
+from hf_incremental.data import Inference, ListedInputs
+from hf_incremental.data.decoding import Transcript
 from hf_incremental.data.examples import Examples
+from hf_incremental.data.padding import IGNORED
+from hf_incremental.data.sampling import shuffled
+from hf_incremental.files.conversations import Conversation
 from hf_incremental.state import State
 from hf_incremental.strategies.alignment.statistics import LabelStatistics
 from hf_incremental.strategies.alignment.strategy import ClassifierAlignment, label_ids
 from hf_incremental.strategies.base import Strategy
 from hf_incremental.strategies.context import TaskContext
-from hf_incremental.strategies.distillation.language import REPLAY_PER_NEW_ROW
+from hf_incremental.strategies.distillation.language import REPLAY_PER_NEW_ROW, conversations_per_step
+from hf_incremental.strategies.pseudo_rehearsal.conversations import Order
 from hf_incremental.strategies.pseudo_rehearsal.generation import random_texts
 from hf_incremental.strategies.pseudo_rehearsal.inversion import inverted_features
 from hf_incremental.strategies.replay.memory import PLACES_PER_HELD_ROW
@@ -31,6 +37,9 @@ KNOWN_ROWS = 100
 MIN_INVERTED_ROWS = 30
 RANDOM_ROWS = 256
 GENERATED_ROWS, GENERATED_TOKENS = (32, 256), (32, 128)
+# Beyond so many, conversations are replayed more than once.
+MAX_CONVERSATIONS = 4096
+LONG_REPLY = (64, 256)
 
 
 class ModelInversion(Strategy):
@@ -130,3 +139,40 @@ class GenerativeReplay(Strategy):
         held = min(MAX_HELD_ROWS, len(examples) // PLACES_PER_HELD_ROW)
         context.held_out = examples.records(range(held), held_out=True) + context.held_out
         context.replayed = examples.records(range(held, len(examples)))
+
+
+class ConversationReplay(Strategy):
+    """A chat model writes conversations in every task, for a distillation to replay. They are never stored."""
+
+    settings = ("generated_rows", "unlabeled_dataset")
+
+    def __init__(
+        self, write: Callable[[Inference, Order], list[Transcript]], unlabeled: Sequence[Conversation]
+    ) -> None:
+        self._write, self._unlabeled = write, unlabeled
+        self.conversations: list[Transcript] = []
+
+    def select_examples(self, context: TaskContext) -> None:
+        new, given = context.examples.inputs.unpadded(range(len(context.examples))), context.config.generated_rows
+        count = min(context.steps * conversations_per_step(context), MAX_CONVERSATIONS) if given is None else given
+        # Protection that adapts needs some that are not replayed, and a checkpoint then keeps those.
+        adapts = context.config.adapts(context.protection) and all(record["task"] for record in context.held_out)
+        held = min(MAX_HELD_ROWS, math.ceil(count / PLACES_PER_HELD_ROW)) * adapts
+        replies = np.median([int((row["labels"] != IGNORED).sum()) for row in new])
+        seed, tokens = (context.args.seed, context.number), [row["input_ids"].tolist() for row in new]
+        order = Order(count + held, int(np.clip(2 * replies, *LONG_REPLY)), seed, tokens, self._unlabeled)
+        written = self._write(context.inference, order)
+        written = [written[at] for at in shuffled(len(written))]
+        if count and not written:
+            logger.warning(
+                "The model wrote no conversations, so nothing keeps its general abilities. "
+                "Give it some requests as `unlabeled_dataset`."
+            )
+        self.conversations += written[held:]
+        context.held_out = (
+            self.examples(context, written[:held]).records(range(len(written[:held])), held_out=True) + context.held_out
+        )
+
+    def examples(self, context: TaskContext, written: Sequence[Transcript] | None = None) -> Examples:
+        rows = [one.example() for one in (self.conversations if written is None else written)]
+        return Examples(context.task_type, ListedInputs(rows, context.examples.inputs.padding), [()] * len(rows), [])

@@ -3,8 +3,10 @@
 import math
 from collections import Counter
 
+import torch
+
 from hf_incremental.config import DEFAULT_REPLAY_PER_LABEL, DEFAULT_REPLAY_ROWS
-from hf_incremental.data.examples import SampledExamples
+from hf_incremental.data.examples import FeaturesAndLosses, SampledExamples
 from hf_incremental.data.inputs import Record
 from hf_incremental.data.sampling import shuffled, turns
 from hf_incremental.data.stored import table_of
@@ -33,7 +35,8 @@ def budget_of(context: TaskContext, name: str) -> int:
 class Replay(Strategy):
     """The budget is `per_label`, or else in all. Examples of one label each may `rest` in tasks that need few."""
 
-    def __init__(self, per_label: bool = False, rest: bool = False) -> None:
+    def __init__(self, per_label: bool = False, rest: bool = False, default: type[Selection] = CoreAndBorder) -> None:
+        self._default = default
         self._budget, self._rests = "replay_per_label" if per_label else "replay_rows", rest
         self.settings = ("replay", self._budget, "fdr_fraction", "border_top_k")
         self._resting: list[Record] = []
@@ -54,7 +57,10 @@ class Replay(Strategy):
         state.settings[self._budget] = budget_of(context, self._budget)
         if context.config.replay != "none" and len(examples := context.training):
             stored, trim = (context.replayed, context.held_out), getattr(context.config, self._budget) is not None
-            kept = keep(self._selection(context), examples, context.trained_features(), stored, context.number, trim)
+            selection, blank = self._selection(context), torch.zeros(len(examples))
+            is_random = isinstance(selection, RandomRows)
+            found = FeaturesAndLosses(blank[:, None], blank) if is_random else context.trained_features()
+            kept = keep(selection, examples, found, stored, context.number, trim)
             state.replay = table_of(records) if (records := kept[0] + self._resting + kept[1]) else None
 
     def _selection(self, context: TaskContext) -> Selection:
@@ -63,7 +69,7 @@ class Replay(Strategy):
             return FractionalDataRetention(budget, config.fdr_fraction, seed)
         if config.replay == "border_control":
             return BorderControl(budget, config.border_top_k)
-        return RandomRows(budget, seed) if config.replay == "random" else CoreAndBorder(budget, seed)
+        return RandomRows(budget, seed) if config.replay == "random" else self._default(budget, seed)
 
     def _hold_out(self, context: TaskContext) -> None:
         examples, selection, self._has_selected = context.examples, self._selection(context), True

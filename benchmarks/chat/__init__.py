@@ -1,0 +1,1 @@
+"""The chat benchmark: its tasks, its scores, and one run of a recipe."""

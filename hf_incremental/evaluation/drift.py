@@ -1,0 +1,106 @@
+"""How far a chat model has moved from a baseline's answers to general requests."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from statistics import fmean
+from typing import Any
+
+from torch import Tensor, nn
+
+from hf_incremental.backend.distributed import gathered
+from hf_incremental.data import Batch, Inference, ListedInputs
+from hf_incremental.data.chat_template import ChatTemplate
+from hf_incremental.data.decoding import Transcript, decoded, divergence
+from hf_incremental.data.padding import Padding
+from hf_incremental.evaluation.requests import REQUESTS, TOOL_REQUESTS, TOOLS
+from hf_incremental.files.conversations import Conversation
+
+ANSWER_TOKENS = 24
+# An answer has changed if its mean divergence is above this, in nats a token.
+CHANGED = 0.5
+WORST = 3
+DESCRIPTION = "Measuring drift"
+TargetLogits = Callable[[nn.Module, Batch], Tensor]
+
+
+@dataclass
+class Baseline:
+    """A model's greedy answers, and the distributions of their tokens. It holds no reference to the model."""
+
+    template: ChatTemplate
+    target_logits: TargetLogits
+    requests: list[tuple[str, Conversation]]
+    answers: list[Transcript]
+
+    @classmethod
+    def of(cls, inference: Inference, template: ChatTemplate, target_logits: TargetLogits) -> "Baseline":
+        requests = list(_requests(template))
+        return cls(template, target_logits, requests, _answers(inference, template, [one for _, one in requests]))
+
+    def drift(self, inference: Inference) -> dict[str, Any]:
+        """The divergence from the baseline along its answers, and the share of them that have changed."""
+        divergences, kinds = self._divergences(inference), defaultdict(list)
+        for (kind, _), value in zip(self.requests, divergences, strict=True):
+            kinds[kind].append(value)
+        worst = sorted(range(len(divergences)), key=lambda at: -divergences[at])[:WORST]
+        text = partial(self.template.tokenizer.decode, skip_special_tokens=True)
+        shown = [
+            {"request": self.requests[at][1].messages[-1]["content"], "kind": self.requests[at][0]}
+            | {
+                "divergence": divergences[at],
+                "before": text(self.answers[at].written()),
+                "after": text(after.written()),
+            }
+            for at, after in zip(
+                worst, _answers(inference, self.template, [self.requests[at][1] for at in worst]), strict=True
+            )
+        ]
+        return _summary(divergences) | {"kinds": {kind: _summary(own) for kind, own in kinds.items()}, "worst": shown}
+
+    def _divergences(self, inference: Inference) -> list[float]:
+        inputs, found = ListedInputs([answer.example() for answer in self.answers], Padding()), {}
+
+        def take(positions: Tensor, _: Batch) -> None:
+            answers = [self.answers[at] for at in positions]
+            logits = self.target_logits(inference.model, inputs.batch(positions.tolist()))
+            for at, answer, own in zip(
+                positions.tolist(), answers, logits.split([len(one.targets) for one in answers]), strict=True
+            ):
+                values = divergence(own, *(part.to(own.device) for part in answer.distributions()))
+                found[at] = float(values.mean().nan_to_num(100, 100).clamp(min=0))
+
+        inference.each_batch(inputs, take, DESCRIPTION)
+        found = {at: value for share in gathered(found) for at, value in share.items()}
+        return [found[at] for at in range(len(inputs))]
+
+
+def _summary(divergences: Sequence[float]) -> dict[str, float]:
+    changed = fmean(value > CHANGED for value in divergences)
+    return {"requests": len(divergences), "divergence": fmean(divergences), "changed": changed}
+
+
+def _requests(template: ChatTemplate) -> Iterator[tuple[str, Conversation]]:
+    def asked(text: str, **options: Any) -> Conversation:
+        return Conversation([{"role": "user", "content": text}], options)
+
+    yield from ((kind, asked(text)) for kind, texts in REQUESTS.items() for text in texts)
+    for mode in template.modes()[1:]:
+        yield from (("thinking switch", asked(texts[0], **mode)) for texts in REQUESTS.values())
+    if template.takes(tools=TOOLS):
+        yield from (("tools", asked(text, tools=TOOLS)) for text in TOOL_REQUESTS)
+
+
+def _answers(inference: Inference, template: ChatTemplate, requests: Sequence[Conversation]) -> list[Transcript]:
+    write, groups = partial(Transcript.write, limit=ANSWER_TOKENS, ends=template.stops), defaultdict(list)
+    for at, request in enumerate(requests):
+        groups[str(request.options)].append(at)
+    scripts = [
+        [(Transcript.of(inference.model, template.prompt(requests[at])), write) for at in own]
+        for own in groups.values()
+    ]
+    found = dict(
+        zip((at for own in groups.values() for at in own), decoded(inference, scripts, DESCRIPTION), strict=True)
+    )
+    return [found[at] for at in range(len(requests))]

@@ -1,0 +1,60 @@
+"""Language models that answer requests. Their checkpoints have the task type of any other, but they are kept by
+conversations that they write, and measured by the drift of their answers."""
+
+from collections.abc import Callable
+from functools import partial
+
+from hf_incremental.config import IncrementalConfig
+from hf_incremental.data import Inference
+from hf_incremental.data.chat_template import ChatTemplate
+from hf_incremental.data.decoding import Transcript
+from hf_incremental.data.encoding import max_tokens
+from hf_incremental.data.examples import Examples
+from hf_incremental.evaluation.drift import Baseline
+from hf_incremental.strategies.base import Strategy
+from hf_incremental.strategies.context import TaskContext
+from hf_incremental.strategies.distillation.language import TokenDistillation
+from hf_incremental.strategies.drift.strategy import DriftMeasure
+from hf_incremental.strategies.fisher.strategy import FisherOfConversations
+from hf_incremental.strategies.pseudo_rehearsal.conversations import Order
+from hf_incremental.strategies.pseudo_rehearsal.strategy import LONG_REPLY, ConversationReplay
+from hf_incremental.strategies.replay.selection import RandomRows
+from hf_incremental.strategies.replay.strategy import SampleReplay
+from hf_incremental.tasks import conversations
+from hf_incremental.tasks.language import FIRST_STRENGTH, FISHER_TOKENS, LanguageTask
+from hf_incremental.types import DatasetLike
+
+Writer = Callable[[Inference, ChatTemplate, Order], list[Transcript]]
+
+
+def was_chat(context: TaskContext) -> bool:
+    return context.previous is not None and any("drift" in task for task in context.previous.tasks)
+
+
+class Chat(LanguageTask):
+    """List it before the language model's own task type."""
+
+    # Beside the conversations, shut-off costs more of the new task than it keeps.
+    protects_weights = False
+
+    def __init__(self, plain: LanguageTask, context: TaskContext, write: Writer) -> None:
+        super().__init__(plain.model, plain.collator, plain.keep_columns)
+        self.max_length, self._template = plain.max_length, ChatTemplate.of(plain.model, context.processor)
+        room = min(max_tokens(self.model, context.processor) or conversations.MAX_TOKENS, conversations.MAX_TOKENS)
+        requests = conversations.requests_in(context.unlabeled, self._template, room - LONG_REPLY[0])
+        self._replay = ConversationReplay(lambda inference, order: write(inference, self._template, order), requests)
+
+    def strategies(self, config: IncrementalConfig) -> list[Strategy]:
+        fisher = FisherOfConversations(self._replay.examples, FISHER_TOKENS)
+        return [
+            self._replay,
+            # Choosing by features would take a pass over the examples, for a tenth of the task's time.
+            SampleReplay(default=RandomRows),
+            DriftMeasure(partial(Baseline.of, template=self._template, target_logits=self.target_logits)),
+            fisher,
+            *self.regularisers(config, fisher, FIRST_STRENGTH),
+            TokenDistillation(self.predicted, self.target_logits, self._replay.conversations),
+        ]
+
+    def old_examples(self, dataset: DatasetLike | None, context: TaskContext) -> Examples:
+        return self._listed([], context.processor) if dataset is None else self.training_examples(dataset, context)

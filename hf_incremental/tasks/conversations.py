@@ -1,0 +1,86 @@
+"""From a data set of conversations to a language model's tokens."""
+
+import logging
+from collections.abc import Callable, Iterator, Mapping
+
+from hf_incremental.data.chat_template import ChatTemplate
+from hf_incremental.data.padding import IGNORED
+from hf_incremental.data.streams import sample_of
+from hf_incremental.errors import DataError
+from hf_incremental.files.conversations import LINE, Conversation, conversation_column, conversation_of
+from hf_incremental.tasks import texts
+from hf_incremental.types import DatasetLike
+
+MAX_TOKENS = 2048
+MAX_REQUESTS = 4096
+Encoded = tuple[list[int], list[int], bool]
+"""An example's tokens and labels, and whether it was cut."""
+
+
+def column_in(dataset: DatasetLike | None, prefers_text: bool) -> str | None:
+    """Some data sets have their conversations both as turns and as a "text"."""
+    first = None if dataset is None else next(iter(dataset), None)
+    if not isinstance(first, Mapping) or (prefers_text and "text" in first):
+        return None
+    return conversation_column(first)
+
+
+def tokenized(
+    dataset: DatasetLike, column: str, encode: Callable[[Conversation, int], Iterator[Encoded]], length: int
+) -> DatasetLike:
+    cut: set[int] = set()
+
+    def examples(columns: texts.Columns, positions: list[int]) -> texts.Columns:
+        found = []
+        for position, cells in zip(positions, zip(*columns.values(), strict=True), strict=True):
+            row = dict(zip(columns, cells, strict=True))
+            try:
+                own = list(encode(conversation_of(row, column), length))
+            except DataError as error:
+                raise DataError(
+                    f"The conversation {row.get(LINE) or f'at index {position}'} cannot be learned: {error}"
+                ) from None
+            cut.update(position for *_, is_cut in own if is_cut)
+            found += [(ids, labels) for ids, labels, _ in own if set(labels) - {IGNORED}]
+        return {"input_ids": [ids for ids, _ in found], "labels": [labels for _, labels in found]}
+
+    if_empty = f"No conversation reaches a reply within {length:,} tokens. Raise `max_length`."
+    tokens = texts.mapped(dataset, examples, if_empty, with_indices=True)
+    if cut:
+        logging.getLogger(__name__).warning(
+            f"{len(cut):,} conversations are cut at {length:,} tokens, and the rest is not learned. See `max_length`."
+        )
+    return tokens
+
+
+def for_decoder(template: ChatTemplate, conversation: Conversation, length: int) -> Iterator[Encoded]:
+    return ((ids[:length], labels[:length], len(ids) > length) for ids, labels in template.examples(conversation))
+
+
+def for_encoder_decoder(template: ChatTemplate, conversation: Conversation, length: int) -> Iterator[Encoded]:
+    """An example for each reply, whose source is all that comes before it."""
+    for at in conversation.replies:
+        source = template.prompt(Conversation(conversation.messages[:at], conversation.options))
+        target = template.tokenizer(text_target=conversation.messages[at]["content"], verbose=False)["input_ids"]
+        yield source[-length:], target[:length], max(len(source), len(target)) > length
+
+
+def requests_in(dataset: DatasetLike | None, template: ChatTemplate, length: int) -> list[Conversation]:
+    """A sample of unlabelled texts or conversations, without those that leave no room for a reply."""
+    found = []
+    for position, item in ({} if dataset is None else sample_of(dataset, MAX_REQUESTS, 0)).items():
+        try:
+            request = request_of(item)
+            found += [request] * (len(template.prompt(request)) < length)
+        except DataError as error:
+            raise DataError(f"The unlabelled request at index {position} cannot be used: {error}") from None
+    return found
+
+
+def request_of(item: object) -> Conversation:
+    row = item if isinstance(item, Mapping) else {"prompt": item}
+    if column := conversation_column(row, needs_reply=False):
+        return conversation_of(row, column, needs_reply=False)
+    if "text" not in row and len(row) != 1:
+        raise DataError(f"it has no column 'messages', 'prompt' or 'text', only {list(row)}.")
+    return conversation_of({"prompt": row.get("text", next(iter(row.values())))}, "prompt", needs_reply=False)
