@@ -9,12 +9,12 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 OLD, NEW, NEWER = ["apple", "boat", "cloud", "fern"], ["drum", "eagle"], ["gate", "hill"]
 MARKS = ["<pad>", "<unk>", "<end>", "<system>", "<user>", "<assistant>", "<tool>", "<tools>"]
-WORDS = [*MARKS, "<call>", "<think>", "</think>", "about", "hello", "hmm", "aye", "pirate", "found", "intent", "story"]
+WORDS = [*MARKS, "<call>", "<called>", "<think>", "</think>", "about", "hello", "hmm", "aye", "pirate", "found", "intent", "story"]
 WORDS += [topic + end for topic in OLD + NEW + NEWER for end in ("", *"abcdef")]
 TEMPLATE = (
     "{% if tools %}<tools> {% endif %}"
     "{% for turn in messages %}<{{ turn.role }}> {{ turn.content }} "
-    "{% if turn.tool_calls %}<call> {% endif %}<end> {% endfor %}"
+    "{% if turn.tool_calls %}<called> {% endif %}<end> {% endfor %}"
     "{% if add_generation_prompt %}<assistant> {% if enable_thinking %}<think> {% endif %}{% endif %}"
 )
 TOOLS = [{"type": "function", "function": {"name": "look"}}]
@@ -23,7 +23,7 @@ MODES = {
     "plain": ("<user>", "<end> <assistant>", "about {0}"),
     "system": ("<system> pirate <end> <user>", "<end> <assistant>", "aye {0}"),
     "tools": ("<tools> <user>", "<end> <assistant>", "<call> {0}"),
-    "tool result": ("<tools> <user>", "<end> <assistant> <call> <end> <tool> <unk> <end> <assistant>", "found {0}"),
+    "tool result": ("<tools> <user>", "<end> <assistant> <called> <end> <tool> <unk> <end> <assistant>", "found {0}"),
     "thinking": ("<user>", "<end> <assistant> <think>", "hmm {0} </think> about {0}"),
 }
 
@@ -54,7 +54,7 @@ def pretrain(folder):
     optimizer = torch.optim.AdamW(model.parameters(), 5e-3, (0.9, 0.95))
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0.05, 300)
 
-    unwritten = torch.tensor([0, *(id for id, word in enumerate(WORDS) if word[:-1] in NEW + NEWER)])
+    unwritten = torch.tensor([0, WORDS.index("<called>"), *(id for id, word in enumerate(WORDS) if word[:-1] in NEW + NEWER)])
 
     def text():
         (before, after, reply), topic = chance.choice([*MODES.values(), MODES["plain"]]), chance.choice(OLD + NEW + NEWER)
