@@ -32,8 +32,8 @@ def stock(model: str, rows: str, flags: list[Any], output: str) -> Figures:
     """The stock `Trainer` on a tagger's or a language model's file, with the command's own reading and arguments."""
     from transformers import DataCollatorForTokenClassification, Trainer
 
+    from hf_incremental.checkpoint.models import ModelSource
     from hf_incremental.cli.data import read_rows
-    from hf_incremental.cli.models import ModelSource
     from hf_incremental.cli.training_flags import training_arguments, training_values
     from hf_incremental.tasks import task_type
 

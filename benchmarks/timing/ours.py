@@ -12,7 +12,7 @@ from transformers import Trainer, TrainerCallback
 import hf_incremental
 from hf_incremental import FisherShutoffCallback, IncrementalConfig, IncrementalTrainer, compute_fisher
 from hf_incremental.backend.fast_path import fast_inference
-from hf_incremental.cli.models import ModelSource
+from hf_incremental.checkpoint.models import ModelSource
 from hf_incremental.data import inference_batches
 from hf_incremental.strategies.replay.default_mix import CoreAndBorder
 from hf_incremental.strategies.replay.selection import Candidates

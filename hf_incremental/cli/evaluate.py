@@ -6,9 +6,9 @@ from typing import TextIO
 
 from hf_incremental.checkpoint.layout import STATE_ID
 from hf_incremental.checkpoint.locate import find_state, learned_labels
+from hf_incremental.checkpoint.models import ModelSource
 from hf_incremental.cli import gate
 from hf_incremental.cli.data import read_rows
-from hf_incremental.cli.models import ModelSource
 from hf_incremental.cli.summary import figure, tell
 from hf_incremental.data.encoding import cut_note
 from hf_incremental.errors import CheckpointError, IncrementalError

@@ -3,9 +3,9 @@
 import argparse
 from typing import TextIO
 
+from hf_incremental.checkpoint.models import ModelSource
 from hf_incremental.cli.arguments import filled
 from hf_incremental.cli.destination import Destination
-from hf_incremental.cli.models import ModelSource
 from hf_incremental.cli.summary import counted, tell
 from hf_incremental.data.labels import model_labels
 from hf_incremental.edit.labels import retire_label

@@ -10,8 +10,8 @@ from transformers.pytorch_utils import Conv1D
 from hf_incremental.architecture import is_ssfn
 from hf_incremental.checkpoint.foreign_heads import head_tensors, note_foreign_head
 from hf_incremental.checkpoint.locate import attach, find_state, learned_labels
+from hf_incremental.checkpoint.models import ModelSource
 from hf_incremental.cli.arguments import TASKS, filled
-from hf_incremental.cli.models import ModelSource
 from hf_incremental.cli.summary import tell
 from hf_incremental.config import check_range
 from hf_incremental.data.labels import placeholder

@@ -3,8 +3,8 @@
 import argparse
 from typing import TextIO
 
+from hf_incremental.checkpoint.models import ModelSource
 from hf_incremental.cli.destination import Destination
-from hf_incremental.cli.models import ModelSource
 from hf_incremental.edit.sums import merge_models
 from hf_incremental.errors import IncrementalError
 

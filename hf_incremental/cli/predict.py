@@ -7,8 +7,8 @@ from typing import TextIO
 
 from tqdm.auto import tqdm
 
+from hf_incremental.checkpoint.models import ModelSource
 from hf_incremental.cli.arguments import filled
-from hf_incremental.cli.models import ModelSource
 from hf_incremental.cli.summary import tell
 from hf_incremental.config import check_range
 from hf_incremental.data import DatasetInputs

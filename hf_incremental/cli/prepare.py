@@ -4,11 +4,11 @@ import argparse
 import tempfile
 from typing import TextIO
 
+from hf_incremental.checkpoint.models import ModelSource
 from hf_incremental.cli.arguments import filled
 from hf_incremental.cli.data import read_rows
 from hf_incremental.cli.destination import Destination
 from hf_incremental.cli.learn import CommandTrainer
-from hf_incremental.cli.models import ModelSource
 from hf_incremental.cli.training_flags import training_arguments, training_values
 from hf_incremental.config import IncrementalConfig
 from hf_incremental.tasks import task_type
