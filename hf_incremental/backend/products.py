@@ -23,6 +23,8 @@ def bfloat16_is_native() -> bool:
 
 def suits(values: Tensor, weight: Tensor, dtype: torch.dtype) -> bool:
     """Whether oneDNN is worth asking for `values @ weight.T` in this precision."""
+    if torch.compiler.is_exporting():
+        return False
     native = dtype == torch.float32 or (dtype == torch.bfloat16 and _HAS_BFLOAT16)
     plain = all(type(one) in (Tensor, torch.nn.Parameter) and one.is_cpu for one in (values, weight))
     fits = weight.ndim == 2 and values.ndim > 1 and values.numel() > 0 and values.shape[-1] == weight.shape[1]

@@ -48,7 +48,8 @@ def encode(encoder: PreTrainedModel, inputs: Mapping[str, Tensor], pooling: str,
         # wav2vec2's group norm sees padding even when it is masked, so each waveform goes alone.
         clips = _unpadded_waveforms(inputs["input_values"], inputs.get("attention_mask"))
         return torch.cat([_encode_batch(encoder, {"input_values": clip}, pooling, depths) for clip in clips])
-    if "input_ids" in inputs and "attention_mask" in inputs:
+    # ONNX has no stable sort, and an exported tokenizer pads on the right.
+    if "input_ids" in inputs and "attention_mask" in inputs and not torch.compiler.is_exporting():
         inputs = _padded_on_the_right(inputs)
     return _encode_batch(encoder, inputs, pooling, depths)
 
@@ -65,7 +66,7 @@ def pool(states: Tensor, mask: Tensor | None, pooling: str) -> Tensor:
     if pooling == "cls":
         return states[:, 0]
     if pooling == "last":
-        return states[torch.arange(len(states), device=states.device), lengths - 1]
+        return states[torch.arange(states.shape[0], device=states.device), lengths - 1]
     padding = (mask == 0).unsqueeze(-1)
     if pooling == "max":
         return states.masked_fill(padding, -torch.inf).amax(1)
