@@ -6,11 +6,13 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from importlib import import_module
 from pathlib import Path
+from types import ModuleType
 from typing import IO, Any
 
 from hf_incremental.errors import DataError
-from hf_incremental.files import conll, data_sets, folders, json_files, running_text, text_files, workbooks
+from hf_incremental.files import conll, folders, json_files, running_text, text_files, workbooks
 from hf_incremental.files.decoding import TextFile
 from hf_incremental.files.exports import argilla, rasa
 from hf_incremental.files.table import Request, Table
@@ -27,7 +29,7 @@ TEXT_READERS = {
 }
 BINARY_READERS = {
     **dict.fromkeys([".xlsx", ".xlsm", ".xls", ".ods"], workbooks.read_workbook),
-    **dict.fromkeys([".parquet", ".pq"], data_sets.read_parquet),
+    **dict.fromkeys([".parquet", ".pq"], lambda path, request: _data_sets().read_parquet(path, request)),
     **dict.fromkeys(folders.MODALITIES, folders.read_media_file),
 }
 
@@ -69,13 +71,13 @@ def _open(source: str, request: Request, stack: ExitStack) -> Table:
     suffix = path.suffix.lower()
     if not source or not path.exists():
         if _could_be_hub_id(source):
-            return data_sets.read_hub(source, request)
+            return _data_sets().read_hub(source, request)
         raise DataError(f"{source}: no such file or folder. Check the path; a Hub data set is written owner/name.")
     if (path / ".argilla").is_dir() and (path / argilla.RECORDS).is_file():
         return _open(str(path / argilla.RECORDS), request, stack)
     if path.is_dir():
         saved = (path / "state.json").exists() or (path / "dataset_dict.json").exists()
-        return data_sets.read_saved(path, request) if saved else folders.read_folder(path, request)
+        return _data_sets().read_saved(path, request) if saved else folders.read_folder(path, request)
     if suffix in BINARY_READERS:
         return BINARY_READERS[suffix](path, request)
     if suffix in TEXT_READERS:
@@ -85,6 +87,11 @@ def _open(source: str, request: Request, stack: ExitStack) -> Table:
     raise DataError(
         f"{source}: {suffix} files cannot be read. Use .csv, .tsv, .xlsx, .json, .jsonl, .parquet, .conll or .txt."
     )
+
+
+def _data_sets() -> ModuleType:
+    """On demand, since `datasets` is slow to import."""
+    return import_module("hf_incremental.files.data_sets")
 
 
 def _could_be_hub_id(source: str) -> bool:
