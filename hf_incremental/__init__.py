@@ -20,6 +20,7 @@ if TYPE_CHECKING:
         ForwardTransfer,
     )
     from hf_incremental.head import add_labels  # noqa: F401
+    from hf_incremental.serving.predictor import Predictor  # noqa: F401
     from hf_incremental.ssfn.classifier import SSFNClassifier  # noqa: F401
     from hf_incremental.ssfn.model import attach_ssfn_head  # noqa: F401
     from hf_incremental.standalone import ReplayBuffer, compute_fisher  # noqa: F401
@@ -40,6 +41,7 @@ _NAMES = {
     "errors": ("CheckpointError", "DataError", "IncrementalError"),
     "evaluation.transfer_modules": ("AverageAccuracy", "BackwardTransfer", "Forgetting", "ForwardTransfer"),
     "head": ("add_labels",),
+    "serving.predictor": ("Predictor",),
     "ssfn.classifier": ("SSFNClassifier",),
     "ssfn.model": ("attach_ssfn_head",),
     "standalone": ("ReplayBuffer", "compute_fisher"),

@@ -3,10 +3,33 @@
 import hashlib
 import json
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypedDict
 
 import datasets
 from torch import Tensor
+
+CALIBRATED = "calibrated-"
+"""Starts the id of a state that predictions depend on."""
+STALE = (
+    "The model has changed since it was calibrated, so its calibration is stale and is not applied: no row is "
+    "rejected. Run `hf-incremental calibrate` again."
+)
+
+
+class RejectionRule(TypedDict):
+    """The terms of `serving.calibration.ScopeScore`, and the score below which a row is rejected."""
+
+    length_weight: float
+    ceiling: float
+    distance_weight: float
+    threshold: float
+
+
+class Calibration(TypedDict):
+    version: str
+    """That of the state it was fitted to."""
+    temperature: float
+    rule: RejectionRule | None
 
 
 @dataclass
@@ -27,6 +50,8 @@ class State:
     importance: dict[str, Tensor] = field(default_factory=dict, repr=False)
     statistics: dict[str, Tensor] = field(default_factory=dict, repr=False)
     replay: datasets.Dataset | None = None
+    calibration: Calibration | None = None
+    """What `calibrate` fitted. It outlives the model that it was fitted to, so that it can be reported as stale."""
     lineage: dict[str, Any] = field(default_factory=dict, init=False)
     """The base model, and the ids of earlier states. `attach` fills it in, also for a copy made by `replace`."""
 
@@ -34,4 +59,15 @@ class State:
     def id(self) -> str:
         """Written to the model's configuration, where it says that a state exists, and which."""
         rows = [[task.get("digest") for task in self.tasks], self.ssfn.get("digests")]
-        return hashlib.sha256(json.dumps([self.fingerprint, self.labels, rows]).encode()).hexdigest()[:16]
+        if self.calibration:
+            return CALIBRATED + _digest(self.fingerprint, self.labels, rows, self.calibration)
+        return _digest(self.fingerprint, self.labels, rows)
+
+    @property
+    def version(self) -> str:
+        """Changes with the weights or the statistics, but not with the names of labels."""
+        return _digest(self.fingerprint, len(self.tasks))
+
+
+def _digest(*parts: object) -> str:
+    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:16]

@@ -1,17 +1,13 @@
 """Each feature beside its peers."""
 
-import io
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import pandas as pd
-
 from timing.bench import Bench, run
 from timing.inputs import LANGUAGE_MODEL, Inputs, Update
 from timing.job import Figures
-from timing.rows import accuracy, read
 from timing.table import cost, faster, whole
 
 PRECISIONS = {"bfloat16": True, "float32": False}
@@ -100,9 +96,6 @@ def predict(bench: Bench, inputs: Inputs) -> Iterator[str]:
             theirs = bench.job("stock.pipeline", **job, **bench.job("stock.best_batch_size", **job))
             peer = f"`pipeline()`, {precision}"
             yield faster(work, f"Python, {precision}", ours := bench.job("ours.predict", **job), peer, theirs)
-            command = bench.command("predict", "--model", model, "--data", rows, *([] if bf16 else ["--float32"]))
-            command["accuracy"] = accuracy(pd.read_csv(io.StringIO(command["printed"]))["prediction"], read(rows)[1])
-            yield faster(work, "Command" if bf16 else "Command, `--float32`", command, peer, whole(theirs))
             if bf16 and precisions > 1:
                 theirs = bench.job("stock.pipeline", **job, size=32, by_length=True)
                 yield faster(work, f"Python, {precision}", ours, f"{peer}, on rows sorted by hand", theirs)

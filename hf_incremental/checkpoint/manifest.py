@@ -2,10 +2,12 @@
 
 import hashlib
 import json
+import math
 from pathlib import Path
 from typing import Any
 
 from hf_incremental.checkpoint.history import is_sound_history
+from hf_incremental.checkpoint.layout import as_object
 from hf_incremental.errors import CheckpointError
 
 FORMAT_VERSION = 1
@@ -66,9 +68,18 @@ def _malformed(manifest: dict[str, Any]) -> str | None:
         or all(isinstance(manifest["ssfn"].get(key), dict) for key in ("learner", "digests")),
         "norms": _is_all(norms := manifest.get("norms", {}), dict, list)
         and all(_is_all(values, list, float) for values in norms.values()),
+        "calibration": "calibration" not in manifest or _is_calibration(manifest["calibration"]),
         "lineage": _is_all(manifest["lineage"].get("ancestors"), list, str),
     }
     return next((key for key, holds in sound.items() if not holds), None)
+
+
+def _is_calibration(entry: Any) -> bool:
+    if not (isinstance(entry, dict) and isinstance(entry.get("version"), str) and "rule" in entry):
+        return False
+    terms = () if entry["rule"] is None else ("length_weight", "ceiling", "distance_weight", "threshold")
+    numbers = [entry.get("temperature"), *map(as_object(entry["rule"]).get, terms)]
+    return all(isinstance(one, float) and math.isfinite(one) for one in numbers) and entry["temperature"] > 0
 
 
 def _is_all(value: Any, kind: type, item_kind: type) -> bool:

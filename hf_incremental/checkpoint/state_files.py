@@ -80,6 +80,7 @@ def write_state(state: State, model_folder: Path) -> None:
         "format_version": FORMAT_VERSION,
         "written_by": f"hf_incremental {__version__}",
         **{key: getattr(state, key) for key in ("id", *_DESCRIBED, "lineage")},
+        **({"calibration": state.calibration} if state.calibration else {}),
         "files": sorted(files),
         "weights_checksum": file_checksum(weights),
         "checksums": {path.name: file_checksum(path) for path in sorted(folder.iterdir())},
@@ -90,7 +91,7 @@ def write_state(state: State, model_folder: Path) -> None:
 def read_state(fetch: Callable[[str], bytes], source: str) -> State:
     """`fetch` gives the content of a file in the state's folder."""
     manifest = parse_manifest(fetch(MANIFEST), f"{source}/{MANIFEST}")
-    state = State(**{key: manifest[key] for key in _DESCRIBED if key in manifest})
+    state = State(**{key: manifest[key] for key in (*_DESCRIBED, "calibration") if key in manifest})
     state.lineage = manifest["lineage"]
     # Only these names are ever opened, whatever a manifest lists.
     for name in manifest["checksums"].keys() & {REPLAY, *_TENSOR_FILES}:

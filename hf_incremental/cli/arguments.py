@@ -102,6 +102,25 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     predict = command("predict", "Write each row with its prediction and score, as CSV.", saves=False)
     predict.add_argument("--data", required=True, help="The rows, or - for standard input.")
     predict.add_argument("--threshold", type=float, metavar="P", help="Predict no label whose probability is below P.")
+    predict.add_argument("--top-k", type=int, metavar="K", help="Also list a classifier's K likeliest labels.")
+    predict.add_argument("--spans", action="store_true", help="Give a tagger's entities, with their offsets.")
+    predict.add_argument(
+        "--explain", action="store_true", help="Also give the words that mattered, and the nearest stored examples."
+    )
+    predict.add_argument(
+        "--suggest", type=int, metavar="N", help="Write only the N rows most worth labelling, and group rejected rows."
+    )
+
+    calibrate = command("calibrate", "Fit a classifier's probabilities, and a rule that rejects out-of-scope rows.")
+    calibrate.add_argument("--data", required=True, metavar="VALID", help="Labelled rows that were not trained on.")
+    calibrate.add_argument(
+        "--reject", type=float, default=0.05, metavar="X", help="The share of such rows to reject. Default: 0.05."
+    )
+
+    export = command("export", "Write a folder that ONNX Runtime serves, without torch.", saves=False)
+    export.add_argument("--output", required=True, metavar="DIR", help="A new or empty folder, or an earlier export.")
+    export.add_argument("--int8", action="store_true", help="Quantise the weights, for a smaller and quicker model.")
+    export.add_argument("--data", help="Rows on which to compare the export with the checkpoint.")
 
     evaluate = command("evaluate", "Measure accuracy, F1 or loss on labelled rows.", saves=False)
     evaluate.add_argument("--data", required=True, help="The rows.")
@@ -113,9 +132,8 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     )
 
     for one in (predict, evaluate):
-        one.add_argument(
-            "--float32", action="store_true", help="Never use bfloat16, which moves a classifier's scores a little."
-        )
+        # Scripts may still ask for what is now the only precision.
+        one.add_argument("--float32", action="store_true", help=argparse.SUPPRESS)
 
     add_report_flags(command("report", "Show what each task kept and lost.", reads=False, saves=False))
     add_push_flags(command("push", "Upload a checkpoint to the Hub, in one commit.", reads=False, saves=False))
@@ -170,6 +188,7 @@ def _boolean(text: str) -> bool:
 def with_flags(message: str) -> str:
     """A message of the Python interface, with the settings that it names spelled as flags."""
     names = "|".join([*(field.name for field in fields(IncrementalConfig)), "incremental_state", "base", "base_model"])
+    names += "|threshold|top_k|spans|explain|suggest"
     return re.sub(f"`({names})`", lambda match: "--" + match[1].replace("_", "-"), message)
 
 

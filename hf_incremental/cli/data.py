@@ -1,13 +1,19 @@
 """The rows that a flag names, as the model's task type needs them."""
 
 import argparse
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
+
+import datasets
+from tqdm.auto import tqdm
 
 from hf_incremental.cli.arguments import filled
 from hf_incremental.cli.summary import tell
 from hf_incremental.files import ReadOptions, read_examples
-from hf_incremental.tasks import task_type
+from hf_incremental.files.table import Item
+from hf_incremental.serving.predictor import CHUNK_ROWS
+from hf_incremental.serving.runtime import Description
+from hf_incremental.tasks import task_type, task_type_named
 from hf_incremental.types import Collator, Model, Processor
 
 
@@ -31,3 +37,25 @@ def read_rows(
     )
     tell(examples.notes)
     return task.tokenized(examples.rows, processor, arguments.max_length, examples.continuous)
+
+
+def read_labelled(arguments: argparse.Namespace, model: Description) -> tuple[datasets.Dataset, list[Any]]:
+    """The inputs and the labels of --data."""
+    examples = read_examples(
+        arguments.data,
+        filled(ReadOptions, arguments),
+        known_labels=model.labels if task_type_named(model.task).has_labels else [],
+        target=model.file_target,
+        default_split="test",
+        training=False,
+    )
+    tell(examples.notes)
+    return examples.rows.remove_columns("label"), examples.rows["label"][:]
+
+
+def in_chunks(rows: datasets.Dataset, description: str) -> Iterator[list[Item]]:
+    """With a progress bar. Images and recordings stay on disk until their turn."""
+    with tqdm(total=len(rows), desc=description, unit="row", leave=False) as bar:
+        for table in rows.with_format("arrow").iter(CHUNK_ROWS):
+            yield table.to_pylist()
+            bar.update(len(table))

@@ -2,53 +2,64 @@
 
 import argparse
 import json
-from typing import TextIO
+import math
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any, TextIO
 
-from hf_incremental.checkpoint.layout import STATE_ID
-from hf_incremental.checkpoint.locate import find_state, learned_labels
-from hf_incremental.checkpoint.models import ModelSource
+import datasets
+
 from hf_incremental.cli import gate
-from hf_incremental.cli.data import read_rows
+from hf_incremental.cli.data import in_chunks, read_labelled, read_rows
 from hf_incremental.cli.summary import figure, tell
-from hf_incremental.data.encoding import cut_note
-from hf_incremental.errors import CheckpointError, IncrementalError
+from hf_incremental.data import Inference
+from hf_incremental.errors import IncrementalError
 from hf_incremental.evaluation.report.content import finite
-from hf_incremental.tasks import task_type
-from hf_incremental.types import Model
+from hf_incremental.files.table import cut_note
+from hf_incremental.serving.predictor import Predictor
+from hf_incremental.serving.runtime import Description
+from hf_incremental.serving.torch_runtime import TorchRuntime
+from hf_incremental.tasks import TaskType, task_type, task_type_named
+
+
+@dataclass
+class Answers:
+    task: TaskType
+    predictions: list[Any]
+    targets: list[Any]
+    rejected: list[bool]
+    """Empty without a rejection rule."""
+    tokens: list[object]
+    """A language model's rows."""
 
 
 def run(arguments: argparse.Namespace, results: TextIO) -> int:
     gate.check_flags(arguments.baseline, arguments.max_drop)
-    baseline = arguments.baseline and ModelSource(arguments.baseline, arguments.base_model)
-    model, processor = ModelSource(arguments.model, arguments.base_model).load_trained()
-    task = task_type(model)
-    names = task.names
-    dataset, collator = read_rows(arguments.data, arguments, model, processor, names if task.has_labels else [])
-    rows = task_type(model, collator).encode(dataset, processor)
-    tell(cut_note(rows.inputs.cut))
-    predictions, known = task.fast_predictions(rows, not arguments.float32, "Evaluating"), set(names)
-    metrics = task.measure(predictions, rows.targets)
-    unknown = sum(not known.issuperset(task.labels_of(target)) for target in rows.targets)
+    model = Predictor(arguments.model, base_model=arguments.base_model)
+    baseline = Predictor(arguments.baseline, base_model=arguments.base_model) if arguments.baseline else None
+    description = model.runtime.description
+    if baseline and _does(baseline.runtime.description) != _does(description):
+        raise IncrementalError(
+            f"The baseline does {_does(baseline.runtime.description)}, and the model {_does(description)}. Give "
+            "--baseline an earlier model of the same task type."
+        )
+    rows = read_labelled(arguments, description) if description.labels else None
+    found = _predicted(model, *rows) if rows else _scored(model, arguments)
+    task, known = found.task, set(model.labels)
+    metrics = task.measure(found.predictions, found.targets) | _rejection(found)
+    unknown = sum(not known.issuperset(task.labels_of(target)) for target in found.targets)
     comparison = None
     if baseline:
-        old_model, old_processor = baseline.load_trained()
-        if _does(old_model) != _does(model):
-            raise IncrementalError(
-                f"The baseline does {_does(old_model)}, and the model {_does(model)}. Give --baseline an earlier "
-                "model of the same task type."
-            )
-        old = _old_labels(baseline, old_model) if task.has_labels else []
-        if not task.has_head:
-            dataset, collator = read_rows(arguments.data, arguments, old_model, old_processor, [])
-        old_rows = task_type(old_model, collator).encode(dataset, old_processor)
-        if not task.has_head and task.contents(old_rows.inputs, ()) != task.contents(rows.inputs, ()):
+        # Outputs that never had rows must not count: learning them would hide a fall on the others.
+        old = baseline.runtime.learned_labels() if task.has_labels else []
+        earlier = _predicted(baseline, *rows) if rows else _scored(baseline, arguments)
+        if earlier.tokens != found.tokens:
             raise IncrementalError(
                 "The baseline and the model cut --data into different tokens, so their losses cannot be compared. Give "
                 "--baseline a model with the same tokenizer, and a --max-length that both can take."
             )
-        earlier = task_type(old_model).fast_predictions(old_rows, not arguments.float32, "Evaluating the baseline")
-        before = task.measure(earlier, old_rows.targets, old)
-        comparison = gate.compare(before, task.measure(predictions, rows.targets, old), arguments.max_drop)
+        before, after = (task.measure(one.predictions, one.targets, old) for one in (earlier, found))
+        comparison = gate.compare(before, after, arguments.max_drop)
     if arguments.json:
         compared = {"comparison": comparison.as_json()} if comparison else {}
         print(json.dumps(finite(metrics) | {"rows_with_unknown_label": unknown} | compared), file=results)
@@ -56,24 +67,45 @@ def run(arguments: argparse.Namespace, results: TextIO) -> int:
         print(": ".join(figure(metrics)), file=results)
         if unknown:
             print(f"{unknown:,} of them have labels that the model lacks, and count as wrong.", file=results)
+        if found.rejected:
+            rest = f", and the rest are {metrics['accepted_accuracy']:.2%} right" if not all(found.rejected) else ""
+            print(f"`predict` would reject {metrics['rejected']:.2%} of them{rest}.", file=results)
         if comparison:
             print(comparison, file=results)
     return comparison.status if comparison else 0
 
 
-def _old_labels(baseline: ModelSource, model: Model) -> list[str]:
-    """Outputs that never had rows must not count: learning them would hide a fall on the others."""
-    try:
-        return learned_labels(model, None if baseline.is_ssfn else find_state(model))
-    except CheckpointError as error:
-        cause = str(error).splitlines()[0]
-        raise CheckpointError(
-            f"{cause}\nOnly the baseline's state tells which of its labels it has learned. Give --baseline a whole "
-            f"checkpoint, or remove {STATE_ID} from its configuration to count all of its labels."
-        ) from None
+def _predicted(model: Predictor, items: datasets.Dataset, labels: list[Any]) -> Answers:
+    """A rejected row counts with its best label, so that calibration changes no model's score."""
+    description = model.runtime.description
+    task = task_type_named(description.task)(None)
+    targets, rejects = task.file_targets(labels, model.labels), description.threshold is not None
+    rows = [row for chunk in in_chunks(items, "Evaluating") for row in model(chunk, top_k=1 if rejects else None)]
+    tell(cut_note(sum("truncated" in row for row in rows)))
+    predictions = [row["top_k"][0]["label"] if rejects else row["label"] for row in rows]
+    return Answers(task, predictions, targets, [row["rejected"] for row in rows if rejects], [])
 
 
-def _does(model: Model) -> str:
-    task = task_type(model)
-    outputs = f" of {len(task.names)} numbers" if task.names and not task.has_labels else ""
-    return f"{task.name}{outputs} from {model.main_input_name}"
+def _scored(model: Predictor, arguments: argparse.Namespace) -> Answers:
+    """For a model without a head, whose measure is a loss."""
+    runtime = model.runtime
+    assert isinstance(runtime, TorchRuntime)
+    dataset, collator = read_rows(arguments.data, arguments, runtime.model, runtime.processor, [])
+    task = task_type(runtime.model, collator)
+    rows = task.encode(dataset, runtime.processor)
+    tell(cut_note(rows.inputs.cut))
+    predictions = rows.predictions(Inference(runtime.model, shows_progress=True), "Evaluating")
+    return Answers(task, predictions, rows.targets, [], list(task.contents(rows.inputs, ())))
+
+
+def _rejection(found: Answers) -> dict[str, float]:
+    if not found.rejected:
+        return {}
+    rows = zip(found.predictions, found.targets, found.rejected, strict=True)
+    hits = [ours == target for ours, target, rejected in rows if not rejected]
+    return {"rejected": fmean(found.rejected), "accepted_accuracy": fmean(hits) if hits else math.nan}
+
+
+def _does(model: Description) -> str:
+    outputs = f" of {len(model.labels)} numbers" if model.labels and not task_type_named(model.task).has_labels else ""
+    return f"{model.task}{outputs} from {model.modality}"

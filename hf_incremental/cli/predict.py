@@ -1,39 +1,92 @@
-"""`hf-incremental predict`."""
+"""`hf-incremental predict`. With an exported folder, nothing here may import torch, Transformers or `datasets`."""
 
 import argparse
 import io
-from numbers import Real
+import json
+from collections.abc import Callable
+from numbers import Integral, Real
 from typing import TextIO
 
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
-from hf_incremental.checkpoint.models import ModelSource
 from hf_incremental.cli.arguments import filled
-from hf_incremental.cli.summary import tell
+from hf_incremental.cli.summary import counted, tell
 from hf_incremental.config import check_range
-from hf_incremental.data import DatasetInputs
-from hf_incremental.data.encoding import cut_note
-from hf_incremental.files import PredictionWriter, ReadOptions, stream_inputs
-from hf_incremental.tasks import task_type
+from hf_incremental.files import Chunk, InputStream, PredictionWriter, ReadOptions, stream_inputs
+from hf_incremental.files.predictions import Value
+from hf_incremental.files.table import Item, cut_note
+from hf_incremental.serving.prediction import Prediction
+from hf_incremental.serving.predictor import Predictor, decoder_of
+
+LISTED_GROUPS = 20
+# The columns that each flag adds.
+_COLUMNS: dict[str, dict[str, Callable[[Prediction], Value]]] = {
+    "top_k": {
+        "top_labels": lambda row: [one["label"] for one in row["top_k"]],
+        "top_scores": lambda row: [one["score"] for one in row["top_k"]],
+    },
+    "spans": {"spans": lambda row: _json([one | {"score": round(one["score"], 6)} for one in row["spans"]])},
+    "explain": {
+        "important_words": lambda row: [one["word"] for one in row["words"]],
+        "nearest_examples": lambda row: _json(
+            [one | {"similarity": round(one["similarity"], 4)} for one in row["examples"]]
+        ),
+    },
+}
 
 
 def run(arguments: argparse.Namespace, results: TextIO) -> None:
     if arguments.threshold is not None:
-        check_range("--threshold", arguments.threshold, Real, 0, 1)
+        check_range("threshold", arguments.threshold, Real, 0, 1)
+    for name in ("top_k", "suggest"):
+        if getattr(arguments, name) is not None:
+            check_range(name, getattr(arguments, name), Integral, 1)
     if isinstance(results, io.TextIOWrapper):
         results.reconfigure(encoding="utf-8")
-    model, processor = ModelSource(arguments.model, arguments.base_model).load_trained()
-    answers = task_type(model).answerer(arguments.threshold, reduced_precision=not arguments.float32)
-    with stream_inputs(arguments.data, filled(ReadOptions, arguments), target=task_type(model).file_target) as chunks:
-        cut = 0
-        writer = PredictionWriter(results, chunks.columns)
+    predictor = Predictor(arguments.model, base_model=arguments.base_model)
+    flags = [flag for flag in (*_COLUMNS, "suggest") if getattr(arguments, flag)]
+    # Refused before anything is written.
+    decoder_of(predictor.runtime, *flags)
+    columns = {name: cell for flag in flags for name, cell in _COLUMNS.get(flag, {}).items()}
+    options = {name: getattr(arguments, name) for name in ("threshold", *_COLUMNS)}
+    target, cut, rejected = predictor.runtime.description.file_target, 0, 0
+    with stream_inputs(arguments.data, filled(ReadOptions, arguments), target=target) as stream:
+        suggested, groups = _suggested(predictor, stream, arguments.suggest) if arguments.suggest else (None, [])
+        writer = PredictionWriter(results, stream.columns, [*columns, *["group"] * bool(suggested)])
         with tqdm(desc="Predicting", unit="row", leave=False, disable=results.isatty()) as bar:
-            for chunk in chunks:
-                if chunk.inputs:
-                    rows = DatasetInputs(chunk.inputs, model, processor)
-                    writer.write(chunk, *zip(*answers(rows), strict=True))
-                    cut += rows.cut
-                else:
-                    writer.write(chunk, [])
+            for chunk in [suggested] if suggested else stream:
+                rows = predictor(_as_written(chunk, stream) if arguments.spans else chunk.inputs, **options)
+                cells = [[cell(row) for row in rows] for cell in columns.values()] + [groups] * bool(suggested)
+                writer.write(chunk, [row["label"] for row in rows], [row["score"] for row in rows], *cells)
+                cut += sum("truncated" in row for row in rows)
+                rejected += sum(row.get("rejected", False) for row in rows)
                 bar.update(len(chunk.cells))
-    tell(chunks.notes + cut_note(cut))
+    tell(stream.notes + cut_note(cut))
+    if rejected and not suggested:
+        tell([f"Rejected as out of scope: {counted(rejected)}."])
+
+
+def _as_written(chunk: Chunk, stream: InputStream) -> list[Item]:
+    """Offsets count the cell's own characters, before its spaces are stripped or its accents composed."""
+    pairs = zip(chunk.inputs, chunk.positions, strict=True)
+    return [{"text": chunk.cells[row][stream.input_column]} if "text" in item else item for item, row in pairs]
+
+
+def _suggested(predictor: Predictor, stream: InputStream, count: int) -> tuple[Chunk, list[Value]]:
+    """The rows to label, and the group of each."""
+    cells, inputs = list[list[str]](), list[Item]()
+    for chunk in stream:
+        cells += (chunk.cells[position] for position in chunk.positions)
+        inputs += chunk.inputs
+    found = predictor.suggest(inputs, count)
+    if found.groups:
+        tell([f"Rejected rows that are alike, and may deserve a new label ({len(found.groups):,} groups):"])
+    for name, rows in list(found.groups.items())[:LISTED_GROUPS]:
+        tell([f"  {name}: {counted(len(rows))}, such as {cells[rows[0]][stream.input_column][:80]!r}"])
+    groups = {row: name for name, rows in found.groups.items() for row in rows}
+    chosen = Chunk([cells[row] for row in found.rows], [inputs[row] for row in found.rows], [*range(len(found.rows))])
+    return chosen, [groups.get(row) for row in found.rows]
+
+
+def _json(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)

@@ -9,6 +9,8 @@ from hf_incremental.data.inputs import Inputs
 
 LEARNED, REMOVED = "learned", "removed"
 SAMPLE_ROWS = 16
+# Real data repeats its commonest rows, but not so large a share of a task.
+OVERLAP = 0.25
 
 
 class DatasetDigest:

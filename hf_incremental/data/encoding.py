@@ -115,7 +115,3 @@ def max_tokens(model: Model, tokenizer: Processor) -> int | None:
     ]
     # A tokenizer without a limit reports 1e30, and some configurations report -1.
     return min((limit for limit in limits if limit and 0 < limit < 2**31), default=None)
-
-
-def cut_note(count: int) -> list[str]:
-    return [f"Texts that reach the model's length limit, and are cut there: {count:,}."] if count else []

@@ -7,7 +7,7 @@ from typing import TextIO
 
 from hf_incremental.files.inputs import Chunk
 
-ADDED_COLUMNS = ["prediction", "score"]
+ADDED_COLUMNS = ("prediction", "score")
 # A signed number is not a formula, and stays a number.
 FORMULA = re.compile(r"(?![+-]\d*[.,]?\d+(?:[eE][+-]?\d+)?\Z)(?:[\t\r]|\s*[=+\-@＝＋－＠])")
 
@@ -15,20 +15,20 @@ Value = str | float | Iterable[str] | Iterable[float] | None
 
 
 class PredictionWriter:
-    """Writes the header at once, then each chunk's rows with their prediction and score."""
+    """Writes the header at once, then each chunk's rows with their prediction, their score and any `more` columns."""
 
-    def __init__(self, stream: TextIO, columns: Sequence[str]) -> None:
-        self._stream = stream
+    def __init__(self, stream: TextIO, columns: Sequence[str], more: Sequence[str] = ()) -> None:
+        self._stream, self._added = stream, [*ADDED_COLUMNS, *more]
         self._writer = csv.writer(stream, lineterminator="\n")
         self._quoting_writer = csv.writer(stream, lineterminator="\n", quoting=csv.QUOTE_ALL)
-        self._write_row([*(_free_name(column, columns) for column in columns), *ADDED_COLUMNS])
+        self._write_row([*(_free_name(column, columns, self._added) for column in columns), *self._added])
 
-    def write(self, chunk: Chunk, predictions: Sequence[Value], scores: Sequence[Value] | None = None) -> None:
-        """Give one prediction and score for each of `chunk.inputs`. Other rows, and None, get empty cells."""
-        pairs = zip(predictions, [None] * len(predictions) if scores is None else scores, strict=True)
-        results = dict(zip(chunk.positions, pairs, strict=True))
+    def write(self, chunk: Chunk, *columns: Sequence[Value]) -> None:
+        """Each added column has a value for each of `chunk.inputs`. Other rows, and None, get empty cells."""
+        results = dict(zip(chunk.positions, zip(*columns, strict=True), strict=True))
         for position, cells in enumerate(chunk.cells):
-            self._write_row([*cells, *map(_format, results.get(position, (None, None)))])
+            added = [_format(value) for value in results.get(position, ())]
+            self._write_row([*cells, *added, *[""] * (len(self._added) - len(added))])
         self._stream.flush()
 
     def _write_row(self, cells: list[str]) -> None:
@@ -37,9 +37,9 @@ class PredictionWriter:
         writer.writerow("'" + cell if FORMULA.match(cell) else cell for cell in cells)
 
 
-def _free_name(column: str, columns: Sequence[str]) -> str:
+def _free_name(column: str, columns: Sequence[str], added: Sequence[str]) -> str:
     """The added columns always keep their names, so an earlier prediction becomes input_prediction."""
-    if column in ADDED_COLUMNS:
+    if column in added:
         while column in columns:
             column = f"input_{column}"
     return column

@@ -145,3 +145,7 @@ def quoted(names: Iterable[str], most: int = 20) -> str:
     """A list for a message, cut short where it would fill the screen."""
     shown = [repr(name[:60]) for name in islice(names, most + 1)]
     return ", ".join(shown[:most] + ["…"] * (len(shown) > most))
+
+
+def cut_note(count: int) -> list[str]:
+    return [f"Texts that reach the model's length limit, and are cut there: {count:,}."] if count else []

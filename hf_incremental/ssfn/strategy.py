@@ -9,7 +9,7 @@ from torch import Tensor
 
 from hf_incremental.config import SSFN_SETTINGS
 from hf_incremental.data import Batch, Inference
-from hf_incremental.data.digests import LEARNED, DatasetDigest
+from hf_incremental.data.digests import LEARNED, OVERLAP, DatasetDigest
 from hf_incremental.data.examples import Examples
 from hf_incremental.data.labels import in_order, model_labels
 from hf_incremental.errors import DataError
@@ -19,8 +19,6 @@ from hf_incremental.ssfn.settings import check_label_count
 from hf_incremental.state import State
 from hf_incremental.strategies.base import Strategy
 from hf_incremental.strategies.context import TaskContext
-
-OVERLAP = 0.25
 
 
 class ClosedFormUpdate(Strategy):

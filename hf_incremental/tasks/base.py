@@ -11,7 +11,7 @@ from hf_incremental.data import DatasetInputs, Inference
 from hf_incremental.data.examples import Examples
 from hf_incremental.data.objective import Objective
 from hf_incremental.data.streams import Spool, is_stream
-from hf_incremental.errors import DataError, IncrementalError
+from hf_incremental.errors import DataError
 from hf_incremental.evaluation.drift import Baseline
 from hf_incremental.files.table import Target
 from hf_incremental.strategies.adaptive.strategy import AdaptiveRegularisation
@@ -22,9 +22,6 @@ from hf_incremental.strategies.fisher.strategy import FisherInformation
 from hf_incremental.strategies.replay.strategy import Replay
 from hf_incremental.strategies.shutoff.strategy import ShutOff
 from hf_incremental.types import Collator, DatasetLike, Model, Processor
-
-Answerer = Callable[[DatasetInputs], list[tuple[Any, Any]]]
-"""Gives each example's prediction and score."""
 
 
 class TaskType(Objective):
@@ -64,6 +61,8 @@ class TaskType(Objective):
     pipeline: ClassVar[str | None] = None
     """With "{}" for the modality."""
     pipeline_options: ClassVar[str] = ""
+    decoder: ClassVar[str | None] = None
+    """How `Predictor` reads the outputs: a key of `serving.decoders.DECODERS`, or None if they answer nothing."""
     fits_ssfn: ClassVar[bool] = False
     batch_size: ClassVar[int] = 32
     inference_batch_size: ClassVar[int] = 256
@@ -142,13 +141,13 @@ class TaskType(Objective):
         """Why a checkpoint's stored targets cannot be trained on."""
         return None
 
-    def answerer(self, threshold: float | None, reduced_precision: bool) -> Answerer:
-        """For `predict`."""
-        raise IncrementalError(f"A {self.name} model predicts nothing for a whole row. Use `evaluate` to score it.")
+    def file_targets(self, labels: Sequence[Any], names: Sequence[str]) -> list[Any]:
+        """A file's label column, in the form of `predict`'s answers."""
+        return list(labels)
 
-    def fast_predictions(self, examples: Examples, reduced_precision: bool, description: str) -> list[Any]:
-        """For `evaluate`."""
-        return examples.predictions(Inference(self.model, shows_progress=True), description)
+    def generate(self, inputs: DatasetInputs) -> list[str]:
+        """For `predict`, where `decoder` is "text"."""
+        raise NotImplementedError
 
     @classmethod
     def epochs(cls, steps_per_epoch: float) -> int:

@@ -31,7 +31,7 @@ from hf_incremental.strategies.pseudo_rehearsal import generation
 from hf_incremental.strategies.pseudo_rehearsal.strategy import GENERATED_ROWS, GENERATED_TOKENS, GenerativeReplay
 from hf_incremental.strategies.replay.strategy import SampleReplay, budget_of
 from hf_incremental.tasks import conversations, texts
-from hf_incremental.tasks.base import Answerer, TaskType
+from hf_incremental.tasks.base import TaskType
 from hf_incremental.tasks.tokens import token_losses
 from hf_incremental.types import Collator, DatasetLike, Outputs, Processor
 
@@ -45,6 +45,7 @@ NEW_TOKENS = 128
 class LanguageTask(TaskType):
     protects_weights = targets_follow_tokens = True
     target_column = "labels"
+    decoder: ClassVar[str | None] = "text"
     file_target: ClassVar[Target] = "text"
     # Their examples are long, and their logits as wide as the vocabulary.
     batch_size, inference_batch_size = 8, 64
@@ -157,10 +158,10 @@ class LanguageTask(TaskType):
     def evaluation_examples(self, dataset: DatasetLike, context: TaskContext) -> Examples:
         return self._sampled(dataset, context, SAMPLE_ROWS, 0)
 
-    def answerer(self, threshold: float | None, reduced_precision: bool) -> Answerer:
-        return lambda inputs: Inference(self.model).map(inputs, partial(self._continued, inputs))
+    def generate(self, inputs: DatasetInputs) -> list[str]:
+        return Inference(self.model).map(inputs, partial(self._continued, inputs))
 
-    def _continued(self, inputs: DatasetInputs, batch: Batch) -> list[tuple[str, None]]:
+    def _continued(self, inputs: DatasetInputs, batch: Batch) -> list[str]:
         start, room, config = 0, NEW_TOKENS, self.model.config
         if not config.is_encoder_decoder:
             # A decoder continues from its last position, so the padding goes before the text.
@@ -173,10 +174,7 @@ class LanguageTask(TaskType):
                 f"A text fills all {limit:,} positions of the model, and leaves no room to go on. Shorten it."
             )
         tokens = self.model.generate(**batch, max_new_tokens=room, do_sample=False, pad_token_id=inputs.padding.token)
-        return [
-            (text, None)
-            for text in texts.required(inputs.processor).batch_decode(tokens[:, start:], skip_special_tokens=True)
-        ]
+        return texts.required(inputs.processor).batch_decode(tokens[:, start:], skip_special_tokens=True)
 
     def _sampled(self, dataset: DatasetLike, context: TaskContext, size: int, seed: int) -> SampledExamples:
         dataset, collator = self.tokenized(dataset, context.processor)

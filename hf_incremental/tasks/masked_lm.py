@@ -7,7 +7,6 @@ import transformers
 from hf_incremental.architecture import is_a
 from hf_incremental.strategies.pseudo_rehearsal import generation
 from hf_incremental.tasks import texts
-from hf_incremental.tasks.base import TaskType
 from hf_incremental.tasks.language import LanguageTask
 from hf_incremental.types import Collator, Model, Processor
 
@@ -18,7 +17,7 @@ class MaskedLM(LanguageTask):
     _sample = generation.filled_masks
     # A short text may draw no mask.
     _collations = 20
-    answerer = TaskType.answerer
+    decoder = None
 
     @classmethod
     def matches(cls, model: Model) -> bool:

@@ -31,6 +31,7 @@ class MultiLabel(F1Task, SequenceTask):
     name = "multi-label"
     problem_type = "multi_label_classification"
     file_target = "multi_label"
+    decoder = "sigmoid"
     pipeline_options = ", top_k=None"
 
     def _methods(self) -> tuple[Strategy, Alignment, Divergence]:
@@ -60,18 +61,10 @@ class MultiLabel(F1Task, SequenceTask):
         logits = outputs["logits"].float()
         return functional.binary_cross_entropy_with_logits(logits, batch["labels"], reduction="none").mean(1)
 
-    def answers(self, logits: Tensor, threshold: float | None = None) -> tuple[list[Any], list[Any]]:
-        """The labels whose probability reaches `threshold`, or one half, the likeliest first."""
-        names = self.names
-        scores, ids = logits.sigmoid().sort(1, descending=True)
-        counts = (scores >= (0.5 if threshold is None else threshold)).sum(1).tolist()
-        return (
-            [[names[id] for id in row[:count].tolist()] for row, count in zip(ids, counts, strict=True)],
-            [row[:count].tolist() for row, count in zip(scores, counts, strict=True)],
-        )
-
-    def leads(self, logits: Tensor, threshold: float | None) -> Tensor:
-        return (logits - torch.tensor(0.5 if threshold is None else threshold).logit()).abs().amin(1)
+    def answers(self, logits: Tensor) -> list[Any]:
+        """The labels whose probability reaches one half, the likeliest first."""
+        names, (values, ids) = self.names, logits.sort(1, descending=True)
+        return [[names[id] for id in row[kept].tolist()] for row, kept in zip(ids, values >= 0, strict=True)]
 
     def metrics(self, predictions: Sequence[Any], targets: Sequence[Any]) -> dict[str, float]:
         """Accuracy counts examples whose labels are all right. F1 is over all pairs of an example and a label."""

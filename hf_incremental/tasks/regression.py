@@ -27,6 +27,7 @@ class Regression(SequenceTask):
     name = "regression"
     problem_type = "regression"
     file_target = "regression"
+    decoder = "numbers"
     has_labels = False
 
     @classmethod
@@ -45,7 +46,10 @@ class Regression(SequenceTask):
         return examples
 
     def targets(self, inputs: DatasetInputs, names: Sequence[str]) -> list[Any]:
-        lists = as_lists(require_labels(inputs))
+        return self.file_targets(require_labels(inputs), names)
+
+    def file_targets(self, labels: Sequence[Any], names: Sequence[str]) -> list[Any]:
+        lists = as_lists(labels)
         width = len(names or lists[0])
         for position, row in enumerate(lists):
             if len(row) != width or not all(isinstance(value, int | float) for value in row):
@@ -64,8 +68,8 @@ class Regression(SequenceTask):
         logits = outputs["logits"].float()
         return functional.mse_loss(logits, batch["labels"].view_as(logits), reduction="none").mean(1)
 
-    def answers(self, logits: Tensor, threshold: float | None = None) -> tuple[list[Any], None]:
-        return logits.tolist(), None
+    def answers(self, logits: Tensor) -> list[Any]:
+        return logits.tolist()
 
     def metrics(self, predictions: Sequence[Any], targets: Sequence[Any]) -> dict[str, float]:
         """The loss is the mean squared error."""

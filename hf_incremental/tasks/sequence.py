@@ -1,7 +1,7 @@
 """What the task types share that give one prediction for a whole text, image or recording."""
 
 from abc import abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -10,7 +10,6 @@ from torch import Tensor
 from hf_incremental.architecture import is_a, is_ssfn, unwrapped
 from hf_incremental.config import IncrementalConfig
 from hf_incremental.data import Batch
-from hf_incremental.data.examples import Examples
 from hf_incremental.head import head_names
 from hf_incremental.ssfn.strategy import ClosedFormUpdate
 from hf_incremental.strategies.alignment.growth import HeadGrowth
@@ -22,7 +21,6 @@ from hf_incremental.strategies.distillation.strategy import FeatureDistillation,
 from hf_incremental.strategies.fisher.strategy import FisherInformation
 from hf_incremental.strategies.replay.strategy import Replay
 from hf_incremental.tasks.head import HeadTask
-from hf_incremental.tasks.reduced_precision import Answers
 from hf_incremental.types import Model, Outputs
 
 _MODALITIES = ("Sequence", "Image", "Audio")
@@ -53,12 +51,8 @@ class SequenceTask(HeadTask):
         return "SEQ_CLS" if self.model.main_input_name == "input_ids" else None
 
     @abstractmethod
-    def answers(self, logits: Tensor, threshold: float | None = None) -> tuple[list[Any], list[Any] | None]:
-        """Each example's prediction, in the form of a target, and the scores of the predictions, if they have any."""
-
-    def leads(self, logits: Tensor, threshold: float | None) -> Tensor:
-        """How far each example's logits are from giving another answer. Any change alters a number."""
-        return logits.new_zeros(len(logits))
+    def answers(self, logits: Tensor) -> list[Any]:
+        """Each example's prediction, in the form of a target."""
 
     @abstractmethod
     def _methods(self) -> tuple[Strategy, Alignment, Divergence]:
@@ -82,7 +76,7 @@ class SequenceTask(HeadTask):
         ]
 
     def predictions(self, outputs: Outputs, batch: Batch) -> list[Any]:
-        return self.answers(outputs["logits"].float().cpu())[0]
+        return self.answers(outputs["logits"].float().cpu())
 
     def pooled(self, states: Tensor, batch: Batch) -> Tensor:
         """A decoder scores every position, and keeps its last token's."""
@@ -91,15 +85,4 @@ class SequenceTask(HeadTask):
         ids, padding = batch["input_ids"], self.model.config.pad_token_id
         is_token = torch.ones_like(ids) if padding is None else ids != padding
         last = (is_token * torch.arange(ids.shape[1], device=ids.device)).argmax(1)
-        return states[torch.arange(len(ids), device=ids.device), last]
-
-    def answerer(self, threshold: float | None, reduced_precision: bool) -> Answers:
-        def judged(batch: Batch) -> Iterable[tuple[Any, Any, float]]:
-            logits = self.outputs(self.model, batch)["logits"].float().cpu()
-            answers, scores = self.answers(logits, threshold)
-            return zip(answers, scores or [None] * len(answers), self.leads(logits, threshold).tolist(), strict=True)
-
-        return Answers(self.model, judged, reduced_precision and self.has_labels)
-
-    def fast_predictions(self, examples: Examples, reduced_precision: bool, description: str) -> list[Any]:
-        return [answer for answer, _ in self.answerer(None, reduced_precision)(examples.inputs, description)]
+        return states[torch.arange(ids.shape[0], device=ids.device), last]

@@ -21,7 +21,7 @@ from hf_incremental.types import Outputs
 class SingleLabel(SequenceTask):
     name = "classification"
     problem_type = "single_label_classification"
-    metric = "accuracy"
+    metric, decoder = "accuracy", "softmax"
     sorts_batches = retires_labels = True
 
     def _methods(self) -> tuple[Strategy, Alignment, Divergence]:
@@ -42,17 +42,9 @@ class SingleLabel(SequenceTask):
         """One minus the label's probability."""
         return -(-losses).expm1()
 
-    def answers(self, logits: Tensor, threshold: float | None = None) -> tuple[list[Any], list[Any]]:
-        """None where the best label's probability is below `threshold`."""
-        names, (scores, ids) = self.names, (values.tolist() for values in logits.softmax(1).max(1))
-        return [names[id] if score >= (threshold or 0) else None for id, score in zip(ids, scores, strict=True)], scores
-
-    def leads(self, logits: Tensor, threshold: float | None) -> Tensor:
-        if logits.shape[1] == 1:
-            return logits.new_ones(len(logits))
-        best, others = logits.max(1).values, logits.scatter(1, logits.argmax(1, keepdim=True), -torch.inf)
-        to_threshold = best - others.logsumexp(1) - torch.tensor(threshold or 0.0).logit()
-        return (best - others.amax(1)).minimum(to_threshold.abs())
+    def answers(self, logits: Tensor) -> list[Any]:
+        names = self.names
+        return [names[id] for id in logits.argmax(1).tolist()]
 
     def metrics(self, predictions: Sequence[Any], targets: Sequence[Any]) -> dict[str, float]:
         return {"accuracy": sum(ours == label for ours, label in zip(predictions, targets, strict=True)) / len(targets)}

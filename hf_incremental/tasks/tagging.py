@@ -1,9 +1,7 @@
 """One tag for each word or token."""
 
 import math
-import re
 from collections.abc import Collection, Sequence
-from functools import partial
 from typing import Any
 
 import torch
@@ -11,7 +9,7 @@ from torch import Tensor
 
 from hf_incremental.architecture import is_tagger
 from hf_incremental.config import IncrementalConfig
-from hf_incremental.data import Batch, DatasetInputs, Inference
+from hf_incremental.data import Batch, DatasetInputs
 from hf_incremental.data.labels import namer, require_labels
 from hf_incremental.data.padding import IGNORED, spread, unpadded
 from hf_incremental.errors import DataError
@@ -21,34 +19,13 @@ from hf_incremental.strategies.batch_norm.strategy import FrozenBatchNorm
 from hf_incremental.strategies.distillation.tagging import TagDistillation
 from hf_incremental.strategies.fisher.strategy import FisherInformation
 from hf_incremental.strategies.replay.strategy import Replay
-from hf_incremental.tasks.base import Answerer
+from hf_incremental.tags import OUTSIDE, entities, entity_type
 from hf_incremental.tasks.f1 import F1Task, Findings, f1
 from hf_incremental.tasks.tokens import token_losses
 from hf_incremental.types import Model, Outputs
 
-OUTSIDE = ("O", "LABEL_0")
-"""The tag of words that are no entity, and what a model without names calls it."""
 # New outputs are not fitted beforehand, and few words are entities, so it takes so many steps to start.
 STEPS, EPOCHS = 300, (3, 10)
-_PREFIX = re.compile(r"([BIESLU])-(.+)", re.DOTALL)
-
-
-def entity_type(tag: str) -> str:
-    return match[2] if (match := _PREFIX.fullmatch(tag)) else tag
-
-
-def entities(tags: Sequence[str]) -> Findings:
-    """(type, first, last) of each entity, as conlleval reads them. A tag without a prefix stands alone."""
-    found: list[tuple[str, int, int]] = []
-    is_open = False
-    for place, tag in enumerate(tags):
-        prefix, name = match.groups() if (match := _PREFIX.fullmatch(tag)) else ("S", tag)
-        if is_open and prefix in "IEL" and found[-1][0] == name:
-            found[-1] = (name, found[-1][1], place)
-        elif tag not in OUTSIDE:
-            found.append((name, place, place))
-        is_open = prefix in "BI"
-    return set(found)
 
 
 class Tagging(F1Task):
@@ -56,6 +33,7 @@ class Tagging(F1Task):
 
     name = pipeline = "token-classification"
     background = OUTSIDE
+    decoder = "tags"
     targets_follow_tokens = True
     auto_classes = ("AutoModelForTokenClassification",)
     file_target, peft_task, batch_size = "tags", "TOKEN_CLS", 16
@@ -118,23 +96,6 @@ class Tagging(F1Task):
 
     def _types(self, labels: Collection[str]) -> set[str]:
         return set(map(entity_type, labels))
-
-    def answerer(self, threshold: float | None, reduced_precision: bool) -> Answerer:
-        return partial(self._word_tags, threshold or 0)
-
-    def _word_tags(self, threshold: float, inputs: DatasetInputs) -> list[tuple[Any, Any]]:
-        """A tag for each word, up to the model's length limit. A word without tokens is outside any entity."""
-        model, names, found = self.model, self.names, []
-        tokens = Inference(model).map(
-            inputs, lambda batch: unpadded(model(**batch)["logits"].float().softmax(-1), batch)
-        )
-        for starts, probabilities in zip(inputs.word_ids() or (), tokens, strict=True):
-            scores, ids = (values.tolist() for values in probabilities.max(1))
-            places = {word: place for place, word in enumerate(starts) if word is not None}
-            words = [places.get(word) for word in range(max(places, default=-1) + 1)]
-            tags = [names[ids[at]] if at is not None and scores[at] >= threshold else OUTSIDE[0] for at in words]
-            found.append((tags, [1.0 if at is None else scores[at] for at in words]))
-        return found
 
     def labels_of(self, target: Any) -> list[str]:
         return [tag for tag in dict.fromkeys(target) if tag is not None]

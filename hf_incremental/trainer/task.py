@@ -9,12 +9,12 @@ from hf_incremental.architecture import is_ssfn
 from hf_incremental.backend.distributed import copy_from_main
 from hf_incremental.checkpoint.fingerprint import fingerprinted
 from hf_incremental.checkpoint.locate import attach, learned_labels
-from hf_incremental.data.encoding import cut_note
 from hf_incremental.data.examples import Examples
 from hf_incremental.errors import IncrementalError
 from hf_incremental.evaluation.history import abridged, metrics_of, with_drift
 from hf_incremental.evaluation.retention import Retention
-from hf_incremental.state import State
+from hf_incremental.files.table import cut_note
+from hf_incremental.state import STALE, State
 from hf_incremental.strategies.base import Strategy
 from hf_incremental.strategies.context import TaskContext
 from hf_incremental.strategies.replay.memory import still_valid
@@ -140,5 +140,8 @@ class Task:
         record |= {"world_size": context.args.world_size, "replay_rows": len(state.replay or ())}
         record = with_drift(record | retention.result(learned_labels(context.model, state)))
         history = [*map(abridged, state.tasks), record]
-        attach(context.model, replace(state, tasks=history))
+        calibration = context.previous.calibration if context.previous else None
+        attach(context.model, replace(state, tasks=history, calibration=calibration))
+        if calibration:
+            logger.warning(STALE)
         return metrics_of(history)

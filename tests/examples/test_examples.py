@@ -51,4 +51,7 @@ def test_continue_from_hub(example, hub):
 
 def test_no_example_lacks_a_test():
     scripts = {script.relative_to(ROOT / "examples").as_posix() for script in ROOT.glob("examples/**/*.py")}
-    assert scripts == set(re.findall(r'example\("(\S+\.py)"', Path(__file__).read_text(encoding="utf-8")))
+    # tests/serving runs the server.
+    assert scripts - {"serve.py"} == set(
+        re.findall(r'example\("(\S+\.py)"', Path(__file__).read_text(encoding="utf-8"))
+    )

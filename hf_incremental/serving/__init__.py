@@ -1,0 +1,1 @@
+"""Export, calibration and `Predictor`. Only `torch_runtime`, `calibration` and `export` import torch."""
