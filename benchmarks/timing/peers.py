@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from timing.job import Figures, timed
-from timing.rows import accuracy, read
+from timing.rows import accuracy, query_seconds, read
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 # Scikit-learn's default of 1 is far too strong a penalty for vectors of unit length.
@@ -64,3 +64,44 @@ def adaptive(model: str, rows: str, test: str, output: str, quantized: bool) -> 
         classifier.save(output, include_onnx=False)
     answers = [best[0][0] for best in classifier.predict_batch(unseen)]
     return figures | {"ended": saving["ended"], "accuracy": accuracy(answers, expected)}
+
+
+def adaptive_predict(model: str, rows: str) -> Figures:
+    """Its quickest form: int8 through ONNX, on rows that are sorted by length for it."""
+    from adaptive_classifier import AdaptiveClassifier
+
+    classifier = AdaptiveClassifier.load(model, prefer_quantized=True)
+    texts = sorted(read(rows)[0], key=len)
+    with timed() as figures:
+        classifier.predict_batch(texts, k=1, batch_size=64)
+    return figures | {"query": query_seconds(lambda text: classifier.predict(text, k=1), rows)}
+
+
+def adaptive_scope(model: str, known: str, unseen: str) -> Figures:
+    """Its accuracy, and each row's distance from its labels. `ood_score` gives the same a row at a time."""
+    from adaptive_classifier import AdaptiveClassifier
+
+    classifier, (texts, labels) = AdaptiveClassifier.load(model, prefer_quantized=False), read(known)
+
+    def scores(rows: list[str]) -> list[float]:
+        return [-float(one) for at in range(0, len(rows), 32) for one in classifier._ood_scores(rows[at : at + 32])]
+
+    answers = [best[0][0] for best in classifier.predict_batch(texts, k=1)]
+    return {"known": scores(texts), "unseen": scores(read(unseen)[0]), "accuracy": accuracy(answers, labels)}
+
+
+def adaptive_round(encoder: str, model: str, rows: str, pool: str | None, count: int, test: str) -> Figures:
+    """Learn the rows, and suggest the next from `pool`."""
+    from adaptive_classifier import AdaptiveClassifier
+
+    is_first = not Path(model).exists()
+    classifier = (
+        AdaptiveClassifier(encoder, use_onnx=False) if is_first else AdaptiveClassifier.load(model, use_onnx=False)
+    )
+    classifier.add_examples(*read(rows))
+    classifier.save(model, include_onnx=False)
+    texts, labels = read(test)
+    return {
+        "accuracy": accuracy([best[0][0] for best in classifier.predict_batch(texts, k=1)], labels),
+        "rows": [row for row, _ in classifier.suggest_labels(read(pool)[0], count)] if pool else [],
+    }
