@@ -21,3 +21,13 @@ def test_the_readme_runs(command, hub):
     assert {"python", "learn"} <= ran
     checkpoints = [state.parent for state in Path("outputs").glob("*/incremental")]
     assert max(len(read_manifest(folder)["tasks"]) for folder in checkpoints) >= 2
+
+
+def test_the_serving_guide_runs(command):
+    names = {}
+    for language, code in code_blocks(ROOT / "docs" / "serving.md"):
+        if language == "python":
+            exec(compile(code, "serving.md", "exec"), names)
+        for program, *arguments in command_lines(code) if language == "sh" else ():
+            assert program != "hf-incremental" or (result := command(*arguments)).status == 0, result.err
+    assert names["label"] == names["predictor"]("I lost my card")[0]["label"]
