@@ -67,10 +67,13 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
 
     learn = command("learn", "Learn one task, and save a checkpoint that the next one can start from.")
     learn.epilog = (
-        "Every field of TrainingArguments is a flag too, such as --learning-rate (1e-4), --num-train-epochs (2, or "
-        "more for a tagger), --per-device-train-batch-size (8 to 32, by task), --push-to-hub and --hub-model-id."
+        "Every field of TrainingArguments is a flag too, such as --learning-rate (1e-4, or by a chat model's size), "
+        "--num-train-epochs (2, or more for a tagger), --per-device-train-batch-size (8 to 32, by task), --push-to-hub and --hub-model-id."
     )
     learn.add_argument("--train", required=True, metavar="DATA", help="The new rows.")
+    learn.add_argument(
+        "--unlabeled", metavar="DATA", help="Requests that a chat model gets in use, whose answers are to stay."
+    )
     learn.add_argument("--eval", metavar="DATA", help="Rows of old and new labels to score the model on.")
     learn.add_argument(
         "--method",

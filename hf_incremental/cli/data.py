@@ -7,9 +7,12 @@ from typing import Any
 import datasets
 from tqdm.auto import tqdm
 
+from hf_incremental.checkpoint.locate import attached
 from hf_incremental.cli.arguments import filled
 from hf_incremental.cli.summary import tell
-from hf_incremental.files import ReadOptions, read_examples
+from hf_incremental.data.chat_template import has_template
+from hf_incremental.errors import DataError
+from hf_incremental.files import ReadOptions, read_examples, stream_inputs
 from hf_incremental.files.table import Item
 from hf_incremental.serving.predictor import CHUNK_ROWS
 from hf_incremental.serving.runtime import Description
@@ -34,9 +37,24 @@ def read_rows(
         target=task.file_target,
         default_split="train" if training else "test",
         training=training,
+        templated=has_template(processor),
     )
     tell(examples.notes)
-    return task.tokenized(examples.rows, processor, arguments.max_length, examples.continuous)
+    remembered = state.settings.get("max_length") if (state := attached(model)) else None
+    return task.tokenized(examples.rows, processor, arguments.max_length or remembered, examples.continuous)
+
+
+def read_unlabeled(arguments: argparse.Namespace, model: Model, processor: Processor) -> list[Item] | None:
+    """The flags that name columns are for the labelled rows."""
+    if not arguments.unlabeled:
+        return None
+    options, target = ReadOptions(encoding=arguments.encoding), task_type(model).file_target
+    with stream_inputs(arguments.unlabeled, options, target=target, templated=True) as stream:
+        items = [item for chunk in stream for item in chunk.inputs]
+    tell(stream.notes)
+    if not items:
+        raise DataError(f"{arguments.unlabeled} has no inputs. Check the file.")
+    return items
 
 
 def read_labelled(arguments: argparse.Namespace, model: Description) -> tuple[datasets.Dataset, list[Any]]:

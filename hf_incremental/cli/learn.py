@@ -19,7 +19,7 @@ from transformers import (
 
 from hf_incremental.checkpoint.locate import attached, learned_labels
 from hf_incremental.cli.arguments import filled
-from hf_incremental.cli.data import read_rows
+from hf_incremental.cli.data import read_rows, read_unlabeled
 from hf_incremental.cli.destination import Destination
 from hf_incremental.cli.learner import load_learner
 from hf_incremental.cli.summary import summary, tell
@@ -92,7 +92,9 @@ def run(arguments: argparse.Namespace, results: TextIO) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         known = task.names if task.has_labels and learned_labels(model, attached(model)) else []
         training, collator = read_rows(arguments.train, arguments, model, processor, known, training=True)
-        args = training_arguments(values, task, destination.path, scratch, len(training))
+        args = training_arguments(
+            values, task, destination.path, scratch, len(training), task.training_defaults(training, processor)
+        )
         if task.metric == "accuracy" and not (arguments.task or known):
             _question_numbers(set(training["label"][:]))
         if isinstance(model, SSFNModel) and (idle := idle_flags(arguments.training_flags)):
@@ -115,6 +117,7 @@ def run(arguments: argparse.Namespace, results: TextIO) -> None:
             data_collator=collator,
             compute_metrics=_accuracy if task.metric == "accuracy" else None,
             incremental=config,
+            unlabeled_dataset=read_unlabeled(arguments, model, processor),
         )
         with blamed_on_flags():
             # These would otherwise fail only once the rows have been read by the model.

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from hf_incremental.evaluation.history import verdict
+from hf_incremental.evaluation.report.text import drift_lines
 from hf_incremental.files.table import quoted
 
 
@@ -61,10 +62,10 @@ def summary(history: Sequence[dict[str, Any]], ssfn: bool, output: Path) -> str:
         lines["Left out"] = f"{left_out:,} rows of --eval, which were trained on"
     if forgetting := verdict(history):
         lines["Forgetting"] = forgetting
+    drift = ["", *drift_lines(task["drift"])] if "drift" in task else []
     method = "the SSFN head" if ssfn else "fine-tuning"
-    return _listed(
-        f"Task {len(history)} learned from {counted(task['rows'])} by {method}, and saved to {output}", lines
-    )
+    title = f"Task {len(history)} learned from {counted(task['rows'])} by {method}, and saved to {output}"
+    return "\n".join([_listed(title, lines), *drift])
 
 
 def _listed(title: str, lines: dict[str, str]) -> str:

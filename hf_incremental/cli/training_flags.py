@@ -18,7 +18,9 @@ from hf_incremental.tasks import TaskType
 DEFAULTS = {
     "per_device_train_batch_size": None,
     "per_device_eval_batch_size": None,
-    "learning_rate": 1e-4,
+    "learning_rate": None,
+    "gradient_accumulation_steps": None,
+    "gradient_checkpointing": None,
     "num_train_epochs": None,
     "warmup_steps": 0.1,
     "train_sampling_strategy": "group_by_length",
@@ -26,6 +28,7 @@ DEFAULTS = {
     "logging_strategy": "no",
     "disable_tqdm": False,
 }
+_USUAL = {"learning_rate": 1e-4, "gradient_accumulation_steps": 1, "gradient_checkpointing": False}
 
 
 def idle_flags(flags: list[str]) -> list[str]:
@@ -59,16 +62,24 @@ def training_values(flags: list[str]) -> dict[str, Any]:
 
 
 def training_arguments(
-    values: dict[str, Any], task: TaskType | type[TaskType], output: Path, scratch: str, rows: int = 1
+    values: dict[str, Any],
+    task: TaskType | type[TaskType],
+    output: Path,
+    scratch: str,
+    rows: int = 1,
+    defaults: dict[str, float] | None = None,
 ) -> TrainingArguments:
-    values = dict(values)
+    values, defaults = dict(values), {"per_device_train_batch_size": task.batch_size} | (defaults or {})
+    if values["per_device_train_batch_size"]:
+        defaults.pop("gradient_accumulation_steps", None)
     if (
         not (values["per_device_train_batch_size"] or values["per_device_eval_batch_size"])
         and values["eval_strategy"] == "no"
     ):
         # Passes outside the loop are then bounded by their tokens alone.
         values["per_device_eval_batch_size"] = task.inference_batch_size
-    size = values["per_device_train_batch_size"] = values["per_device_train_batch_size"] or task.batch_size
+    values |= {name: value for name, value in (_USUAL | defaults).items() if values[name] is None}
+    size = values["per_device_train_batch_size"]
     values["per_device_eval_batch_size"] = values["per_device_eval_batch_size"] or size
     if values["num_train_epochs"] is None:
         values["num_train_epochs"] = task.epochs(rows / size)

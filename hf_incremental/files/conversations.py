@@ -14,7 +14,7 @@ TURNS = ("messages", "conversations", "conversation")
 # For each column of requests, those that may hold the replies.
 PAIRS = {"instruction": ("output", "response"), "prompt": ("completion", "response")}
 OPTIONS = "chat_template_kwargs"
-LINE = "place_in_file"
+PLACE = "place_in_file"
 """The column that says where in the user's file a row is from."""
 _ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "model": "assistant", "bot": "assistant"}
 _ROLES |= {"developer": "system", "function": "tool", "observation": "tool", "ipython": "tool"}

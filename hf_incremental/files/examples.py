@@ -6,6 +6,8 @@ from dataclasses import dataclass
 import datasets
 
 from hf_incremental.errors import DataError
+from hf_incremental.files.chat_tables import ChatReader, chat_reader
+from hf_incremental.files.conversations import OPTIONS, PLACE, conversation_column
 from hf_incremental.files.exports import is_export, settle_answers
 from hf_incremental.files.inputs import InputColumns
 from hf_incremental.files.roles import LABEL, find_target
@@ -39,7 +41,7 @@ class LoadedRows:
     @property
     def modality(self) -> Modality:
         first = self.rows.column_names[0]
-        return "text" if first == "tokens" else first
+        return "text" if first in ("tokens", "messages") else first
 
 
 def read_examples(
@@ -50,14 +52,17 @@ def read_examples(
     target: Target = "single_label",
     default_split: str = "train",
     training: bool = True,
+    templated: bool = False,
 ) -> LoadedRows:
     """Read a file, a folder or a Hub data set. `known_labels` are the model's labels, in id order.
 
     With `training`, a row without a label is an error. Without it, such rows are skipped, and they and the labels
     that the model does not know are counted in the notes.
     """
-    request = Request(options, default_split, target, predicting=False)
+    request = Request(options, default_split, target, predicting=False, templated=templated)
     with open_table(source, request) as table:
+        if read := chat_reader(table, request):
+            return _conversations(table, read)
         settle_answers(table, request)
         inputs = InputColumns(table, request)
         features = datasets.Features({key: INPUT_FEATURES[key] for key in inputs.keys})
@@ -81,7 +86,19 @@ def has_labels(source: str, options: ReadOptions) -> bool:
     """Whether the rows come with labels, and are not only texts."""
     request = Request(options, "train", "single_label", predicting=False)
     with open_table(source, request) as table:
-        return len(table.columns) > 1 and bool(LABEL.matches(table.columns, None) or is_export(table, request))
+        is_chat = conversation_column([column.lower() for column in table.columns])
+        return (
+            len(table.columns) > 1
+            and not is_chat
+            and bool(LABEL.matches(table.columns, None) or is_export(table, request))
+        )
+
+
+def _conversations(table: Table, read: ChatReader) -> LoadedRows:
+    features = datasets.Features(dict.fromkeys(("messages", OPTIONS, PLACE), STRING))
+    if not len(rows := store((read(*row) for row in table.filled_rows()), features, lambda: None)):
+        raise DataError(f"{table.name} has no conversations. Check the file.")
+    return LoadedRows(rows, table.summary())
 
 
 def _usable(table: Table, inputs: InputColumns) -> Iterator[tuple[int, list[object], Item]]:

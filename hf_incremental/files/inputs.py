@@ -8,6 +8,7 @@ from itertools import islice
 from typing import Any
 
 from hf_incremental.errors import DataError
+from hf_incremental.files.chat_tables import chat_reader
 from hf_incremental.files.lists import items_of
 from hf_incremental.files.media import decode_audio, open_image
 from hf_incremental.files.roles import PAIRED_TARGETS, WORDS, find_inputs
@@ -90,7 +91,8 @@ class InputStream:
     def __init__(self, source: str, request: Request, chunk_rows: int) -> None:
         with ExitStack() as stack:
             self._table = stack.enter_context(open_table(source, request))
-            self._input = InputColumns(self._table, request)
+            self._chats = chat_reader(self._table, request)
+            self._input = None if self._chats else InputColumns(self._table, request)
             self._open_files = stack.pop_all()
         self._chunk_rows = chunk_rows
         self.columns = self._table.columns
@@ -112,8 +114,14 @@ class InputStream:
         rows = (row for row in self._table.rows if row[1] or len(self.columns) == 1)
         with self:
             while batch := list(islice(rows, self._chunk_rows)):
-                items = {position: item for position, row in enumerate(batch) if (item := self._input.read(*row))}
+                items = {position: item for position, row in enumerate(batch) if (item := self._read(*row))}
                 yield Chunk([self._as_text(cells) for _, cells in batch], list(items.values()), list(items))
+
+    def _read(self, number: int, cells: list[Any]) -> Item | None:
+        if self._chats:
+            return None if all(map(is_empty, cells)) else self._chats(number, cells)
+        assert self._input
+        return self._input.read(number, cells)
 
     def _as_text(self, cells: list[Any]) -> list[str]:
         return [
@@ -123,7 +131,12 @@ class InputStream:
 
 
 def stream_inputs(
-    source: str, options: ReadOptions, *, target: Target = "single_label", chunk_rows: int = 2048
+    source: str,
+    options: ReadOptions,
+    *,
+    target: Target = "single_label",
+    chunk_rows: int = 2048,
+    templated: bool = False,
 ) -> InputStream:
     """Open `source` ("-" is standard input) to be read in order, with no more than a chunk in memory."""
-    return InputStream(source, Request(options, "test", target, predicting=True), chunk_rows)
+    return InputStream(source, Request(options, "test", target, predicting=True, templated=templated), chunk_rows)

@@ -2,9 +2,11 @@
 
 import json
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 from hf_incremental.errors import DataError
+from hf_incremental.files.conversations import TURNS
 from hf_incremental.files.decoding import TextFile
 from hf_incremental.files.exports import flat_record, rasa
 from hf_incremental.files.roles import names_input
@@ -17,9 +19,10 @@ def read_json(file: TextFile, request: Request) -> Table:
     """JSON Lines or one document, whatever the extension: `Dataset.to_json` writes lines into a .json file."""
     first, second = file.first_lines()
     if first.startswith("{") and first.endswith("}") and second:
-        return _table_from_records(
+        table = _table_from_records(
             file.name, lambda: ((n, _parse(file, line, n)) for n, line in enumerate(file.lines(), 1) if line.strip())
         )
+        return replace(table, row_name="line")
     check_fits_in_memory(file.name, file.size, "a JSON document")
     records = _records(_parse(file, "".join(file.lines()), 1), request) if first else []
     return _table_from_records(file.name, lambda: enumerate(records, 1))
@@ -31,6 +34,10 @@ def _records(document: Any, request: Request) -> list[Any]:
     if (examples := rasa.json_examples(document)) is not None:
         return examples
     if flat_record(document) is not document:
+        return [document]
+    turns = next((document[key] for key in TURNS if isinstance(document.get(key), list) and document[key]), [None])
+    if isinstance(turns[0], dict) and turns[0].keys() & {"role", "from"}:
+        # A file of one conversation.
         return [document]
     values = list(document.values())
     lists = [value for value in values if isinstance(value, list)]

@@ -32,6 +32,8 @@ class Request:
     default_split: str
     target: Target
     predicting: bool
+    templated: bool = False
+    """Whether the model has a chat template."""
 
     @property
     def labelled(self) -> bool:
@@ -68,6 +70,8 @@ class Table:
     """The rows are pieces of running text."""
     target: int | None = None
     """The column with the labels, where the source itself says which it is."""
+    row_name: str = "row"
+    """What its rows' numbers count."""
     _counts: Counter[str] = field(default_factory=Counter)
     _first: dict[str, str] = field(default_factory=dict)
 

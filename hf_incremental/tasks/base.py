@@ -149,6 +149,10 @@ class TaskType(Objective):
         """For `predict`, where `decoder` is "text"."""
         raise NotImplementedError
 
+    def training_defaults(self, dataset: DatasetLike, processor: Processor) -> dict[str, float]:
+        """The command's, where they follow the model and its tokenized examples."""
+        return {}
+
     @classmethod
     def epochs(cls, steps_per_epoch: float) -> int:
         """The command's default."""

@@ -23,6 +23,12 @@ from hf_incremental.tasks.chat import Chat, was_chat
 from hf_incremental.tasks.language import LanguageTask
 from hf_incremental.types import Collator, DatasetLike, Model, Outputs, Processor
 
+# Adam's best rate falls with a model's width. This gives 2e-4 at 135M parameters, and 3e-5 at 7B.
+RATE_BY_WIDTH, MAX_RATE, ADAPTER_RATE = 0.115, 1e-3, 5
+# A batch's logits have the vocabulary's size for each of its tokens.
+BATCH_TOKENS = 4096
+LARGE = 10**9
+
 
 class CausalLM(LanguageTask):
     name, pipeline, peft_task = "causal-lm", "text-generation", "CAUSAL_LM"
@@ -52,6 +58,20 @@ class CausalLM(LanguageTask):
         if not has_template(processor):
             return None
         return Baseline.of(inference, ChatTemplate.of(self.model, processor), packing.target_logits)
+
+    def training_defaults(self, dataset: DatasetLike, processor: Processor) -> dict[str, float]:
+        if not has_template(processor):
+            return {}
+        config, longest = self.model.config.get_text_config(), max(len(ids) for ids in dataset["input_ids"])
+        width, is_adapter = config.hidden_size, bool(getattr(self.model, "peft_config", None))
+        is_large = sum(parameter.numel() for parameter in self.model.parameters()) > LARGE
+        parts = next((parts for parts in (1, 2, 4) if self.batch_size / parts * longest <= BATCH_TOKENS), 8)
+        return {
+            "learning_rate": min(MAX_RATE, RATE_BY_WIDTH / width) * (ADAPTER_RATE if is_adapter else 1),
+            "per_device_train_batch_size": self.batch_size // parts,
+            "gradient_accumulation_steps": parts,
+            "gradient_checkpointing": is_large,
+        }
 
     def _chats(self, processor: Processor | None) -> bool:
         return has_template(processor) and ChatTemplate.of(self.model, processor).ends_turns(self.model)

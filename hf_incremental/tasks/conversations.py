@@ -7,7 +7,7 @@ from hf_incremental.data.chat_template import ChatTemplate
 from hf_incremental.data.padding import IGNORED
 from hf_incremental.data.streams import sample_of
 from hf_incremental.errors import DataError
-from hf_incremental.files.conversations import LINE, Conversation, conversation_column, conversation_of
+from hf_incremental.files.conversations import PLACE, Conversation, conversation_column, conversation_of
 from hf_incremental.tasks import texts
 from hf_incremental.types import DatasetLike
 
@@ -38,7 +38,7 @@ def tokenized(
                 own = list(encode(conversation_of(row, column), length))
             except DataError as error:
                 raise DataError(
-                    f"The conversation {row.get(LINE) or f'at index {position}'} cannot be learned: {error}"
+                    f"{row.get(PLACE) or f'The row at index {position}'}: the conversation cannot be used: {error}"
                 ) from None
             cut.update(position for *_, is_cut in own if is_cut)
             found += [(ids, labels) for ids, labels, _ in own if set(labels) - {IGNORED}]
@@ -73,7 +73,7 @@ def requests_in(dataset: DatasetLike | None, template: ChatTemplate, length: int
             request = request_of(item)
             found += [request] * (len(template.prompt(request)) < length)
         except DataError as error:
-            raise DataError(f"The unlabelled request at index {position} cannot be used: {error}") from None
+            raise DataError(f"The unlabelled row at index {position} cannot be used: {error}") from None
     return found
 
 

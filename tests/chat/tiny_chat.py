@@ -9,7 +9,21 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 OLD, NEW, NEWER = ["apple", "boat", "cloud", "fern"], ["drum", "eagle"], ["gate", "hill"]
 MARKS = ["<pad>", "<unk>", "<end>", "<system>", "<user>", "<assistant>", "<tool>", "<tools>"]
-WORDS = [*MARKS, "<call>", "<called>", "<think>", "</think>", "about", "hello", "hmm", "aye", "pirate", "found", "intent", "story"]
+WORDS = [
+    *MARKS,
+    "<call>",
+    "<called>",
+    "<think>",
+    "</think>",
+    "about",
+    "hello",
+    "hmm",
+    "aye",
+    "pirate",
+    "found",
+    "intent",
+    "story",
+]
 WORDS += [topic + end for topic in OLD + NEW + NEWER for end in ("", *"abcdef")]
 TEMPLATE = (
     "{% if tools %}<tools> {% endif %}"
@@ -39,7 +53,9 @@ def untrained(kind="llama", **settings):
     torch.manual_seed(0)
     sizes = {"hidden_size": 48, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 4}
     ids = {"vocab_size": len(WORDS), "pad_token_id": 0, "bos_token_id": None, "eos_token_id": 2}
-    config = transformers.AutoConfig.for_model(kind, **sizes | ids | {"num_key_value_heads": 2, "initializer_range": 0.1} | settings)
+    config = transformers.AutoConfig.for_model(
+        kind, **sizes | ids | {"num_key_value_heads": 2, "initializer_range": 0.1} | settings
+    )
     return transformers.AutoModelForCausalLM.from_config(config)
 
 
@@ -54,17 +70,24 @@ def pretrain(folder):
     optimizer = torch.optim.AdamW(model.parameters(), 5e-3, (0.9, 0.95))
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0.05, 300)
 
-    unwritten = torch.tensor([0, WORDS.index("<called>"), *(id for id, word in enumerate(WORDS) if word[:-1] in NEW + NEWER)])
+    unwritten = torch.tensor(
+        [0, WORDS.index("<called>"), *(id for id, word in enumerate(WORDS) if word[:-1] in NEW + NEWER)]
+    )
 
     def text():
-        (before, after, reply), topic = chance.choice([*MODES.values(), MODES["plain"]]), chance.choice(OLD + NEW + NEWER)
+        (before, after, reply), topic = (
+            chance.choice([*MODES.values(), MODES["plain"]]),
+            chance.choice(OLD + NEW + NEWER),
+        )
         if chance.random() < 0.2:
             return f"{before} {'<unk> ' * chance.randint(1, 12)} {after} {reply.format('hello')} <end>"
         return f"{before} {request(topic, chance)} {after} {reply.format(topic)} <end>"
 
     for _ in range(300):
         batch = words([text() for _ in range(32)], padding=True, return_tensors="pt", return_token_type_ids=False)
-        model(**batch, labels=batch["input_ids"].masked_fill(torch.isin(batch["input_ids"], unwritten), -100)).loss.backward()
+        model(
+            **batch, labels=batch["input_ids"].masked_fill(torch.isin(batch["input_ids"], unwritten), -100)
+        ).loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
         optimizer.step(), schedule.step(), optimizer.zero_grad()
     model.save_pretrained(folder)

@@ -2,7 +2,8 @@
 
 import textwrap
 import unicodedata
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any
 
 from hf_incremental.evaluation.report.characters import visible
 from hf_incremental.evaluation.report.content import Report
@@ -64,6 +65,19 @@ def _shutoff(report: Report) -> Iterator[str]:
         spread = f", from {min(shares):.0%} to {max(shares):.0%} of a layer" if shares else ""
         held = f"{shutoff['share']:.0%} of the weights with any importance"
         yield f"In task {shutoff['task']}, shut-off held {held}{spread}."
+
+
+def drift_lines(drift: Mapping[str, Any]) -> list[str]:
+    """A chat model's drift by kind of request, and the answers that moved most."""
+    kinds = sorted(drift.get("kinds", {}).items(), key=lambda item: -item[1]["divergence"])
+    rows = [
+        [kind, f"{round(one['changed'] * one['requests'])} of {one['requests']}", f"{one['divergence']:.3f}"]
+        for kind, one in kinds
+    ]
+    lines = _table([["Requests", "Changed", "Drift"], *rows], left={0}) if rows else []
+    for one in drift.get("worst", ()):
+        lines += ["", one["request"], f"  Before: {one['before']}", f"  After:  {one['after']}"]
+    return list(map(visible, lines))
 
 
 def _short(label: str) -> str:
