@@ -198,3 +198,40 @@ class IncrementalConfig:
     @property
     def hard_shutoff(self) -> bool:
         return self.shutoff_mode == "hard"
+
+
+@dataclass(frozen=True)
+class Decoding:
+    """How a language model writes its answers. Each field is also a flag of `hf-incremental predict`."""
+
+    max_new_tokens: int | None = _option(
+        None, "Tokens to write, at most. By default 512 for a reply, and 128 for a text."
+    )
+    temperature: float | None = _option(None, "Sample at this temperature. By default, and at 0, decoding is greedy.")
+    top_p: float | None = _option(None, "Sample from the likeliest tokens that make up this probability.")
+    top_k: int | None = _option(None, "List a classifier's K likeliest labels, or sample from the K likeliest tokens.")
+    num_beams: int | None = _option(None, "Search with so many beams.")
+    repetition_penalty: float | None = _option(None, "Above 1, it makes tokens that have occurred less likely.")
+    chat_template: bool = _option(
+        True, "Give a chat model each text as a request. Without it, the model goes on with the text."
+    )
+
+    def __post_init__(self) -> None:
+        counts = dict.fromkeys(("max_new_tokens", "top_k", "num_beams"), (Integral, 1, math.inf))
+        numbers = {
+            "temperature": (Real, 0, math.inf),
+            "top_p": (Real, 0, 1),
+            "repetition_penalty": (Real, 0.01, math.inf),
+        }
+        for name, limits in {**counts, **numbers}.items():
+            if getattr(self, name) is not None:
+                check_range(name, getattr(self, name), *limits)
+
+    def for_generate(self) -> dict[str, Any]:
+        """What is not given stays as in the model's `generation_config`."""
+        sampling = {name: getattr(self, name) for name in ("temperature", "top_p", "top_k")}
+        samples = self.temperature != 0 and any(value is not None for value in sampling.values())
+        given = {"num_beams": self.num_beams, "repetition_penalty": self.repetition_penalty} | (
+            sampling if samples else {}
+        )
+        return {"do_sample": samples} | {name: value for name, value in given.items() if value is not None}

@@ -9,11 +9,11 @@ from typing import Any, TypeVar, get_args
 from hf_incremental import __version__
 from hf_incremental.cli.push_flags import add_push_flags
 from hf_incremental.cli.report_flags import add_report_flags
-from hf_incremental.config import IncrementalConfig
+from hf_incremental.config import Decoding, IncrementalConfig
 from hf_incremental.read_options import ReadOptions
 from hf_incremental.types import Model
 
-Options = TypeVar("Options", IncrementalConfig, ReadOptions)
+Options = TypeVar("Options", IncrementalConfig, ReadOptions, Decoding)
 # Each value of --task, and the task type that it stands for. The Hub's names for them are taken too.
 _TASK_TYPES = {
     "classification": (
@@ -68,7 +68,8 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     learn = command("learn", "Learn one task, and save a checkpoint that the next one can start from.")
     learn.epilog = (
         "Every field of TrainingArguments is a flag too, such as --learning-rate (1e-4, or by a chat model's size), "
-        "--num-train-epochs (2, or more for a tagger), --per-device-train-batch-size (8 to 32, by task), --push-to-hub and --hub-model-id."
+        "--num-train-epochs (2, or more for a tagger), "
+        "--per-device-train-batch-size (8 to 32, by task), --push-to-hub and --hub-model-id."
     )
     learn.add_argument("--train", required=True, metavar="DATA", help="The new rows.")
     learn.add_argument(
@@ -105,7 +106,8 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     predict = command("predict", "Write each row with its prediction and score, as CSV.", saves=False)
     predict.add_argument("--data", required=True, help="The rows, or - for standard input.")
     predict.add_argument("--threshold", type=float, metavar="P", help="Predict no label whose probability is below P.")
-    predict.add_argument("--top-k", type=int, metavar="K", help="Also list a classifier's K likeliest labels.")
+    predict.add_argument("--seed", type=int, default=0, metavar="N", help="For a language model that samples.")
+    _add_fields(predict.add_argument_group("decoding"), Decoding)
     predict.add_argument("--spans", action="store_true", help="Give a tagger's entities, with their offsets.")
     predict.add_argument(
         "--explain", action="store_true", help="Also give the words that mattered, and the nearest stored examples."
@@ -126,12 +128,16 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     export.add_argument("--data", help="Rows on which to compare the export with the checkpoint.")
 
     evaluate = command("evaluate", "Measure accuracy, F1 or loss on labelled rows.", saves=False)
-    evaluate.add_argument("--data", required=True, help="The rows.")
+    evaluate.add_argument("--data", help="The rows. Without them, a chat model's drift from --baseline is measured.")
     evaluate.add_argument("--json", action="store_true", help="Write the figures as JSON.")
 
     evaluate.add_argument("--baseline", metavar="OLD", help="An earlier model, to compare with on its labels.")
     evaluate.add_argument(
-        "--max-drop", type=float, metavar="X", help="Exit with 1 if accuracy on OLD's labels fell by more than X."
+        "--max-drop",
+        type=float,
+        metavar="X",
+        help="Exit with 1 if accuracy on OLD's labels fell by more than X, or a greater share of a chat model's "
+        "answers changed.",
     )
 
     for one in (predict, evaluate):
@@ -191,7 +197,7 @@ def _boolean(text: str) -> bool:
 def with_flags(message: str) -> str:
     """A message of the Python interface, with the settings that it names spelled as flags."""
     names = "|".join([*(field.name for field in fields(IncrementalConfig)), "incremental_state", "base", "base_model"])
-    names += "|threshold|top_k|spans|explain|suggest"
+    names += "|threshold|top_k|spans|explain|suggest|" + "|".join(field.name for field in fields(Decoding))
     return re.sub(f"`({names})`", lambda match: "--" + match[1].replace("_", "-"), message)
 
 

@@ -3,17 +3,19 @@
 import argparse
 import json
 import math
+from contextlib import suppress
 from dataclasses import dataclass
 from statistics import fmean
 from typing import Any, TextIO
 
 import datasets
 
-from hf_incremental.cli import gate
+from hf_incremental.checkpoint.locate import read_manifest
+from hf_incremental.cli import drift, gate
 from hf_incremental.cli.data import in_chunks, read_labelled, read_rows
 from hf_incremental.cli.summary import figure, tell
 from hf_incremental.data import Inference
-from hf_incremental.errors import IncrementalError
+from hf_incremental.errors import CheckpointError, IncrementalError
 from hf_incremental.evaluation.report.content import finite
 from hf_incremental.files.table import cut_note
 from hf_incremental.serving.predictor import Predictor
@@ -35,6 +37,10 @@ class Answers:
 
 def run(arguments: argparse.Namespace, results: TextIO) -> int:
     gate.check_flags(arguments.baseline, arguments.max_drop)
+    if arguments.data is None:
+        alone = drift.without_data(arguments)
+        print(json.dumps({"drift": alone.as_json()}) if arguments.json else alone, file=results)
+        return alone.status
     model = Predictor(arguments.model, base_model=arguments.base_model)
     baseline = Predictor(arguments.baseline, base_model=arguments.base_model) if arguments.baseline else None
     description = model.runtime.description
@@ -43,12 +49,15 @@ def run(arguments: argparse.Namespace, results: TextIO) -> int:
             f"The baseline does {_does(baseline.runtime.description)}, and the model {_does(description)}. Give "
             "--baseline an earlier model of the same task type."
         )
+    if not description.labels and arguments.max_length is None:
+        with suppress(CheckpointError):
+            arguments.max_length = read_manifest(arguments.model)["settings"].get("max_length")
     rows = read_labelled(arguments, description) if description.labels else None
     found = _predicted(model, *rows) if rows else _scored(model, arguments)
     task, known = found.task, set(model.labels)
     metrics = task.measure(found.predictions, found.targets) | _rejection(found)
     unknown = sum(not known.issuperset(task.labels_of(target)) for target in found.targets)
-    comparison = None
+    comparison = drifted = None
     if baseline:
         # Outputs that never had rows must not count: learning them would hide a fall on the others.
         old = baseline.runtime.learned_labels() if task.has_labels else []
@@ -59,9 +68,13 @@ def run(arguments: argparse.Namespace, results: TextIO) -> int:
                 "--baseline a model with the same tokenizer, and a --max-length that both can take."
             )
         before, after = (task.measure(one.predictions, one.targets, old) for one in (earlier, found))
-        comparison = gate.compare(before, after, arguments.max_drop)
+        comparison, drifted = (
+            gate.compare(before, after, arguments.max_drop),
+            _drift(model, baseline, arguments.max_drop),
+        )
     if arguments.json:
         compared = {"comparison": comparison.as_json()} if comparison else {}
+        compared |= {"drift": drifted.as_json()} if drifted else {}
         print(json.dumps(finite(metrics) | {"rows_with_unknown_label": unknown} | compared), file=results)
     else:
         print(": ".join(figure(metrics)), file=results)
@@ -72,7 +85,18 @@ def run(arguments: argparse.Namespace, results: TextIO) -> int:
             print(f"`predict` would reject {metrics['rejected']:.2%} of them{rest}.", file=results)
         if comparison:
             print(comparison, file=results)
-    return comparison.status if comparison else 0
+        if drifted:
+            print(f"\n{drifted}", file=results)
+    return max(one.status if one else 0 for one in (comparison, drifted))
+
+
+def _drift(model: Predictor, baseline: Predictor, max_drop: float | None) -> drift.DriftComparison | None:
+    """A chat model that has collapsed may well do better on --data."""
+    old, new = baseline.runtime, model.runtime
+    if not (isinstance(old, TorchRuntime) and isinstance(new, TorchRuntime) and old.has_chat_template):
+        return None
+    answers = drift.baseline_of(old.model, old.processor, max_drop)
+    return drift.compared(answers, new.model, new.processor, max_drop) if answers else None
 
 
 def _predicted(model: Predictor, items: datasets.Dataset, labels: list[Any]) -> Answers:

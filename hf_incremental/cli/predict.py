@@ -4,6 +4,7 @@ import argparse
 import io
 import json
 from collections.abc import Callable
+from dataclasses import asdict
 from numbers import Integral, Real
 from typing import TextIO
 
@@ -11,10 +12,11 @@ from tqdm import tqdm
 
 from hf_incremental.cli.arguments import filled
 from hf_incremental.cli.summary import counted, tell
-from hf_incremental.config import check_range
+from hf_incremental.config import Decoding, check_range
 from hf_incremental.files import Chunk, InputStream, PredictionWriter, ReadOptions, stream_inputs
 from hf_incremental.files.predictions import Value
 from hf_incremental.files.table import Item, cut_note
+from hf_incremental.serving.decoders import Text
 from hf_incremental.serving.prediction import Prediction
 from hf_incremental.serving.predictor import Predictor, decoder_of
 
@@ -38,19 +40,29 @@ _COLUMNS: dict[str, dict[str, Callable[[Prediction], Value]]] = {
 def run(arguments: argparse.Namespace, results: TextIO) -> None:
     if arguments.threshold is not None:
         check_range("threshold", arguments.threshold, Real, 0, 1)
-    for name in ("top_k", "suggest"):
-        if getattr(arguments, name) is not None:
-            check_range(name, getattr(arguments, name), Integral, 1)
+    if arguments.suggest is not None:
+        check_range("suggest", arguments.suggest, Integral, 1)
+    decoding = filled(Decoding, arguments)
     if isinstance(results, io.TextIOWrapper):
         results.reconfigure(encoding="utf-8")
     predictor = Predictor(arguments.model, base_model=arguments.base_model)
     flags = [flag for flag in (*_COLUMNS, "suggest") if getattr(arguments, flag)]
     # Refused before anything is written.
-    decoder_of(predictor.runtime, *flags)
+    decoder = decoder_of(predictor.runtime, *flags, *["decoding"] * (decoding != Decoding(top_k=decoding.top_k)))
+    if isinstance(decoder, Text):
+        flags = []
+        from transformers import set_seed
+
+        set_seed(arguments.seed)
     columns = {name: cell for flag in flags for name, cell in _COLUMNS.get(flag, {}).items()}
-    options = {name: getattr(arguments, name) for name in ("threshold", *_COLUMNS)}
+    options = {name: getattr(arguments, name) for name in ("threshold", *_COLUMNS)} | asdict(decoding)
     target, cut, rejected = predictor.runtime.description.file_target, 0, 0
-    with stream_inputs(arguments.data, filled(ReadOptions, arguments), target=target) as stream:
+    with stream_inputs(
+        arguments.data,
+        filled(ReadOptions, arguments),
+        target=target,
+        templated=predictor.runtime.has_chat_template and decoding.chat_template,
+    ) as stream:
         suggested, groups = _suggested(predictor, stream, arguments.suggest) if arguments.suggest else (None, [])
         writer = PredictionWriter(results, stream.columns, [*columns, *["group"] * bool(suggested)])
         with tqdm(desc="Predicting", unit="row", leave=False, disable=results.isatty()) as bar:

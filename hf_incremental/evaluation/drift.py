@@ -30,18 +30,17 @@ class Baseline:
     """A model's greedy answers, and the distributions of their tokens. It holds no reference to the model."""
 
     template: ChatTemplate
-    target_logits: TargetLogits
     requests: list[tuple[str, Conversation]]
     answers: list[Transcript]
 
     @classmethod
-    def of(cls, inference: Inference, template: ChatTemplate, target_logits: TargetLogits) -> "Baseline":
+    def of(cls, inference: Inference, template: ChatTemplate) -> "Baseline":
         requests = list(_requests(template))
-        return cls(template, target_logits, requests, _answers(inference, template, [one for _, one in requests]))
+        return cls(template, requests, _answers(inference, template, [one for _, one in requests]))
 
-    def drift(self, inference: Inference) -> dict[str, Any]:
+    def drift(self, inference: Inference, target_logits: TargetLogits) -> dict[str, Any]:
         """The divergence from the baseline along its answers, and the share of them that have changed."""
-        divergences, kinds = self._divergences(inference), defaultdict(list)
+        divergences, kinds = self._divergences(inference, target_logits), defaultdict(list)
         for (kind, _), value in zip(self.requests, divergences, strict=True):
             kinds[kind].append(value)
         worst = sorted(range(len(divergences)), key=lambda at: -divergences[at])[:WORST]
@@ -59,12 +58,12 @@ class Baseline:
         ]
         return _summary(divergences) | {"kinds": {kind: _summary(own) for kind, own in kinds.items()}, "worst": shown}
 
-    def _divergences(self, inference: Inference) -> list[float]:
+    def _divergences(self, inference: Inference, target_logits: TargetLogits) -> list[float]:
         inputs, found = ListedInputs([answer.example() for answer in self.answers], Padding()), {}
 
         def take(positions: Tensor, _: Batch) -> None:
             answers = [self.answers[at] for at in positions]
-            logits = self.target_logits(inference.model, inputs.batch(positions.tolist()))
+            logits = target_logits(inference.model, inputs.batch(positions.tolist()))
             for at, answer, own in zip(
                 positions.tolist(), answers, logits.split([len(one.targets) for one in answers]), strict=True
             ):

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import Any
@@ -65,8 +66,21 @@ def conversation_of(row: Mapping[str, Any], column: str, needs_reply: bool = Tru
     return conversation
 
 
+def request_of(item: object) -> Conversation:
+    """From a text, a list of turns, or a row that needs no reply."""
+    row = item if isinstance(item, Mapping) else {"messages" if isinstance(item, list) else "prompt": item}
+    if column := conversation_column(row, needs_reply=False):
+        return conversation_of(row, column, needs_reply=False)
+    if "text" not in row and len(row) != 1:
+        raise DataError(f"it has no column 'messages', 'prompt' or 'text', only {list(row)}.")
+    return conversation_of({"prompt": row.get("text", next(iter(row.values())))}, "prompt", needs_reply=False)
+
+
 def _paired(row: Mapping[str, Any], column: str) -> list[Any]:
-    request, reply = row.get(column), next((row[name] for name in PAIRS[column] if name in row), None)
+    request, reply = (
+        _as_turns(row.get(column)),
+        _as_turns(next((row[name] for name in PAIRS[column] if name in row), None)),
+    )
     if is_empty(request):
         raise DataError(f"its {column!r} is empty.")
     turns = []
@@ -80,9 +94,22 @@ def _paired(row: Mapping[str, Any], column: str) -> list[Any]:
     else:
         parts = [request, row.get("input") or row.get("context")] if column == "instruction" else [request]
         turns.append({"role": "user", "content": "\n\n".join(cell_text(part) for part in parts if not is_empty(part))})
-    if isinstance(reply, list) and reply and all(isinstance(turn, dict) for turn in reply):
+    if isinstance(reply, list) and reply and all(isinstance(turn, dict) and "role" in turn for turn in reply):
         return turns + reply
     return turns + ([] if is_empty(reply) else [{"role": "assistant", "content": cell_text(reply)}])
+
+
+def _as_turns(cell: Any) -> Any:
+    """A CSV file holds a list of turns as text, and any other text is a turn's content."""
+    with suppress(ValueError, RecursionError):
+        if (
+            isinstance(cell, str)
+            and cell.startswith("[")
+            and (turns := json.loads(cell))
+            and all(isinstance(turn, dict) and "role" in turn for turn in turns)
+        ):
+            return turns
+    return cell
 
 
 def _listed(cell: Any, column: str) -> list[Any]:

@@ -96,7 +96,7 @@ class InputStream:
             self._open_files = stack.pop_all()
         self._chunk_rows = chunk_rows
         self.columns = self._table.columns
-        self.input_column = self._input.indices[0]
+        self.input_column = self._input.indices[0] if self._input else 0
 
     @property
     def notes(self) -> list[str]:

@@ -2,11 +2,12 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar
 
 import numpy as np
 
+from hf_incremental.config import Decoding
 from hf_incremental.files.table import Item
 from hf_incremental.serving.explanation import important_words, nearest_examples
 from hf_incremental.serving.prediction import Prediction, Scored
@@ -21,12 +22,13 @@ class Options:
     top_k: int | None = None
     spans: bool = False
     explain: bool = False
+    decoding: Decoding = field(default_factory=Decoding)
 
 
 class Decoder(ABC):
     reads_words: ClassVar[bool] = False
     offers: ClassVar[tuple[str, ...]] = ()
-    """Of "top_k", "spans", "explain", "suggest" and "calibrate"."""
+    """Of "top_k", "spans", "explain", "suggest", "calibrate" and "decoding"."""
 
     def __init__(self, runtime: Runtime) -> None:
         self.runtime, self.labels = runtime, runtime.description.labels
@@ -152,8 +154,10 @@ class Tags(Decoder):
 
 
 class Text(Decoder):
+    offers = ("top_k", "decoding")
+
     def predict(self, items: Sequence[Item], options: Options) -> list[Prediction]:
-        return [{"label": text, "score": None} for text in self.runtime.generate(items)]
+        return [{"label": text, "score": None} for text in self.runtime.generate(items, options.decoding)]
 
 
 DECODERS: dict[str, type[Decoder]] = {

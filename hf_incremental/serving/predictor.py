@@ -5,14 +5,15 @@ import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral, Real
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from PIL import Image
 
-from hf_incremental.config import check_range
+from hf_incremental.config import Decoding, check_range
 from hf_incremental.errors import DataError, IncrementalError
+from hf_incremental.files.conversations import conversation_column
 from hf_incremental.files.table import Item, cell_text
-from hf_incremental.serving.decoders import DECODERS, Classifier, Decoder, Options
+from hf_incremental.serving.decoders import DECODERS, Classifier, Decoder, Options, Text
 from hf_incremental.serving.folder import is_export
 from hf_incremental.serving.prediction import Prediction
 from hf_incremental.serving.runtime import Runtime
@@ -58,6 +59,7 @@ class Predictor:
         top_k: int | None = None,
         spans: bool = False,
         explain: bool = False,
+        **decoding: Any,
     ) -> list[Prediction]:
         """Predict any number of rows. They are sorted by length and batched here.
 
@@ -68,6 +70,8 @@ class Predictor:
             top_k: Also give so many of a classifier's likeliest labels, as "top_k".
             spans: Give a tagger's entities as "spans", in place of a tag for each word.
             explain: Also give the "words" that a classifier's best label rests on, and its nearest stored "examples".
+            **decoding: For a language model: `max_new_tokens`, `temperature`, `top_p`, `num_beams`,
+                `repetition_penalty` and `chat_template`. It takes conversations too, and samples among the `top_k`.
 
         Returns:
             A dictionary for each row, in order, with its "label" and "score". A rejected row's label is None, and a
@@ -79,12 +83,11 @@ class Predictor:
         """
         if threshold is not None:
             check_range("threshold", threshold, Real, 0, 1)
-        if top_k is not None:
-            check_range("top_k", top_k, Integral, 1)
-        wanted = {"top_k": top_k, "spans": spans, "explain": explain}
+        settings = Decoding(top_k=top_k, **decoding)
+        wanted = {"top_k": top_k, "spans": spans, "explain": explain, "decoding": settings != Decoding(top_k=top_k)}
         decoder = decoder_of(self.runtime, *(name for name in wanted if wanted[name]))
         size, items = self._items(inputs, decoder)
-        rows, options, found = list(items), Options(threshold, top_k, spans, explain), dict[int, Prediction]()
+        rows, options, found = list(items), Options(threshold, top_k, spans, explain, settings), dict[int, Prediction]()
         for start in range(0, len(rows), CHUNK_ROWS):
             chunk = rows[start : start + CHUNK_ROWS]
             found.update(zip(chunk, decoder.predict([items[row] for row in chunk], options), strict=True))
@@ -117,14 +120,17 @@ class Predictor:
     def _items(self, inputs: Input | Iterable[Input], decoder: Decoder) -> tuple[int, dict[int, Item]]:
         """The number of rows, and those that are not blank."""
         is_one = isinstance(inputs, str | os.PathLike | bytes | Mapping) or not isinstance(inputs, Iterable)
+        is_one |= isinstance(decoder, Text) and _is_conversation(inputs)
         values: list[object] = [inputs] if is_one else list(inputs)  # type: ignore[arg-type]
         items = {row: item for row, value in enumerate(values) if (item := self._item(row, value, decoder))}
-        if len({len(item) for item in items.values()}) > 1:
+        if len({"text_pair" in item for item in items.values()}) > 1:
             raise DataError("Some rows are pairs of texts, and others are not. Give them in separate calls.")
         return len(values), items
 
     def _item(self, row: int, value: object, decoder: Decoder) -> Item | None:
         modality = self.runtime.description.modality
+        if isinstance(decoder, Text) and _is_conversation(value):
+            return dict(value) if isinstance(value, Mapping) else {"messages": value}
         if isinstance(value, Mapping):
             # A row as `files` reads it.
             keys = [key for key in (modality, "tokens") if key in value][:1]
@@ -149,6 +155,12 @@ class Predictor:
         raise DataError(f"Row {row} is {value!r:.60}, and this model takes {modality}.")
 
 
+def _is_conversation(value: object) -> bool:
+    if isinstance(value, Mapping):
+        return bool(conversation_column(value, needs_reply=False))
+    return isinstance(value, list) and bool(value) and isinstance(value[0], Mapping) and "role" in value[0]
+
+
 def open_runtime(name: str, base_model: str | None = None, threads: int | None = None) -> Runtime:
     if is_export(name):
         from hf_incremental.serving.onnx_runtime import OnnxRuntime
@@ -166,6 +178,8 @@ def decoder_of(runtime: Runtime, *needs: str) -> Decoder:
         raise IncrementalError(f"A {task} model predicts nothing for a whole row. Use `evaluate` to score it.")
     for need in needs:
         if need not in DECODERS[name].offers:
-            suited = {"spans": "taggers", "calibrate": "single-label classifiers"}.get(need, "classifiers")
+            suited = {"spans": "taggers", "decoding": "language models", "calibrate": "single-label classifiers"}.get(
+                need, "classifiers"
+            )
             raise IncrementalError(f"`{need}` is for {suited}, and this is a {task} model.")
     return DECODERS[name](runtime)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
+from hf_incremental.config import Decoding
 from hf_incremental.files.table import Item, Modality, Target
 
 Array = NDArray[np.float32]
@@ -51,6 +52,7 @@ class Runtime(ABC):
     """It may be called from several threads at once."""
 
     description: Description
+    has_chat_template = False
 
     @abstractmethod
     def run(self, items: Sequence[Item]) -> Outputs:
@@ -63,5 +65,5 @@ class Runtime(ABC):
     def stored_examples(self) -> list[StoredExample]:
         return []
 
-    def generate(self, items: Sequence[Item]) -> list[str]:
+    def generate(self, items: Sequence[Item], decoding: Decoding) -> list[str]:
         raise NotImplementedError

@@ -12,7 +12,9 @@ from hf_incremental.checkpoint.layout import STATE_ID
 from hf_incremental.checkpoint.locate import find_state, learned_labels
 from hf_incremental.checkpoint.models import ModelSource
 from hf_incremental.checkpoint.wrapping import adapter_record
+from hf_incremental.config import Decoding
 from hf_incremental.data import Batch, DatasetInputs, Inference
+from hf_incremental.data.chat_template import has_template
 from hf_incremental.data.encoding import max_tokens
 from hf_incremental.data.inputs import Record
 from hf_incremental.data.padding import unpadded
@@ -56,6 +58,7 @@ class TorchRuntime(Runtime):
         self._source = ModelSource(name, base_model)
         self.model, self.processor = self._source.load_trained()
         self.task = task_type(self.model)
+        self.has_chat_template = has_template(self.processor)
         self.served = ServedModel(self.task).eval()
         # Hooks and the tokenizer's settings belong to one call at a time.
         self._lock = threading.RLock()
@@ -106,9 +109,9 @@ class TorchRuntime(Runtime):
         columns = (unpadded(one, batch) if one.ndim == 3 else one.to("cpu", copy=True) for one in found.values())
         return (dict(zip(found, row, strict=True)) for row in zip(*columns, strict=True))
 
-    def generate(self, items: Sequence[Item]) -> list[str]:
+    def generate(self, items: Sequence[Item], decoding: Decoding) -> list[str]:
         with self._lock:
-            return self.task.generate(self.inputs(items))
+            return self.task.generate(items, self.processor, decoding)
 
     def learned_labels(self) -> list[str]:
         try:

@@ -4,16 +4,17 @@ from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
+from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
-from hf_incremental.config import IncrementalConfig
-from hf_incremental.data import DatasetInputs, Inference
+from hf_incremental.config import Decoding, IncrementalConfig
+from hf_incremental.data import Batch, DatasetInputs, Inference
 from hf_incremental.data.examples import Examples
 from hf_incremental.data.objective import Objective
 from hf_incremental.data.streams import Spool, is_stream
 from hf_incremental.errors import DataError
 from hf_incremental.evaluation.drift import Baseline
-from hf_incremental.files.table import Target
+from hf_incremental.files.table import Item, Target
 from hf_incremental.strategies.adaptive.strategy import AdaptiveRegularisation
 from hf_incremental.strategies.base import Strategy
 from hf_incremental.strategies.context import TaskContext
@@ -121,6 +122,10 @@ class TaskType(Objective):
         """The answers of a chat model, to measure another against."""
         return None
 
+    def target_logits(self, model: nn.Module, batch: Batch) -> Tensor:
+        """Of a language model: those that predict the targets of a batch on the host, in their order."""
+        raise NotImplementedError
+
     def training_examples(self, dataset: DatasetLike, context: TaskContext) -> Examples:
         """Of a stream, as many as the steps can take."""
         is_cut = is_stream(dataset) and context.args.max_steps > 0
@@ -145,7 +150,7 @@ class TaskType(Objective):
         """A file's label column, in the form of `predict`'s answers."""
         return list(labels)
 
-    def generate(self, inputs: DatasetInputs) -> list[str]:
+    def generate(self, items: Sequence[Item], processor: Processor, decoding: Decoding) -> list[str]:
         """For `predict`, where `decoder` is "text"."""
         raise NotImplementedError
 

@@ -57,7 +57,7 @@ class CausalLM(LanguageTask):
     def drift_baseline(self, inference: Inference, processor: Processor) -> Baseline | None:
         if not has_template(processor):
             return None
-        return Baseline.of(inference, ChatTemplate.of(self.model, processor), packing.target_logits)
+        return Baseline.of(inference, ChatTemplate.of(self.model, processor))
 
     def training_defaults(self, dataset: DatasetLike, processor: Processor) -> dict[str, float]:
         if not has_template(processor):

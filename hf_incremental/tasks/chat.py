@@ -2,7 +2,6 @@
 conversations that they write, and measured by the drift of their answers."""
 
 from collections.abc import Callable
-from functools import partial
 
 from hf_incremental.config import IncrementalConfig
 from hf_incremental.data import Inference
@@ -10,7 +9,6 @@ from hf_incremental.data.chat_template import ChatTemplate
 from hf_incremental.data.decoding import Transcript
 from hf_incremental.data.encoding import max_tokens
 from hf_incremental.data.examples import Examples
-from hf_incremental.evaluation.drift import Baseline
 from hf_incremental.strategies.base import Strategy
 from hf_incremental.strategies.context import TaskContext
 from hf_incremental.strategies.distillation.language import TokenDistillation
@@ -50,7 +48,7 @@ class Chat(LanguageTask):
             self._replay,
             # Choosing by features would take a pass over the examples, for a tenth of the task's time.
             SampleReplay(default=RandomRows),
-            DriftMeasure(partial(Baseline.of, template=self._template, target_logits=self.target_logits)),
+            DriftMeasure(self._template, self.target_logits),
             fisher,
             *self.regularisers(config, fisher, FIRST_STRENGTH),
             TokenDistillation(self.predicted, self.target_logits, self._replay.conversations),

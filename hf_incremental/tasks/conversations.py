@@ -7,7 +7,7 @@ from hf_incremental.data.chat_template import ChatTemplate
 from hf_incremental.data.padding import IGNORED
 from hf_incremental.data.streams import sample_of
 from hf_incremental.errors import DataError
-from hf_incremental.files.conversations import PLACE, Conversation, conversation_column, conversation_of
+from hf_incremental.files.conversations import PLACE, Conversation, conversation_column, conversation_of, request_of
 from hf_incremental.tasks import texts
 from hf_incremental.types import DatasetLike
 
@@ -75,12 +75,3 @@ def requests_in(dataset: DatasetLike | None, template: ChatTemplate, length: int
         except DataError as error:
             raise DataError(f"The unlabelled row at index {position} cannot be used: {error}") from None
     return found
-
-
-def request_of(item: object) -> Conversation:
-    row = item if isinstance(item, Mapping) else {"prompt": item}
-    if column := conversation_column(row, needs_reply=False):
-        return conversation_of(row, column, needs_reply=False)
-    if "text" not in row and len(row) != 1:
-        raise DataError(f"it has no column 'messages', 'prompt' or 'text', only {list(row)}.")
-    return conversation_of({"prompt": row.get("text", next(iter(row.values())))}, "prompt", needs_reply=False)

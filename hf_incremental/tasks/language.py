@@ -10,18 +10,18 @@ from typing import Any, ClassVar
 from torch import Tensor, nn
 
 from hf_incremental.architecture import input_names
-from hf_incremental.config import IncrementalConfig, check_range
-from hf_incremental.data import Batch, DatasetInputs, Inference, Inputs, ListedInputs, on_device
+from hf_incremental.config import Decoding, IncrementalConfig, check_range
+from hf_incremental.data import Batch, Inputs, ListedInputs, on_device
 from hf_incremental.data.chat_template import ChatTemplate
 from hf_incremental.data.collation import LABEL_KEYS
 from hf_incremental.data.encoding import max_tokens
 from hf_incremental.data.examples import Examples, SampledExamples
-from hf_incremental.data.padding import IGNORED, Padding, split
+from hf_incremental.data.padding import IGNORED
 from hf_incremental.data.sampling import fixed_seed
 from hf_incremental.data.streams import is_stream, sample_of
 from hf_incremental.errors import DataError
 from hf_incremental.files.conversations import Conversation
-from hf_incremental.files.table import Target
+from hf_incremental.files.table import Item, Target
 from hf_incremental.strategies.base import Strategy
 from hf_incremental.strategies.batch_norm.strategy import FrozenBatchNorm
 from hf_incremental.strategies.context import TaskContext
@@ -31,6 +31,7 @@ from hf_incremental.strategies.pseudo_rehearsal import generation
 from hf_incremental.strategies.pseudo_rehearsal.strategy import GENERATED_ROWS, GENERATED_TOKENS, GenerativeReplay
 from hf_incremental.strategies.replay.strategy import SampleReplay, budget_of
 from hf_incremental.tasks import conversations, texts
+from hf_incremental.tasks.answers import answers
 from hf_incremental.tasks.base import TaskType
 from hf_incremental.tasks.tokens import token_losses
 from hf_incremental.types import Collator, DatasetLike, Outputs, Processor
@@ -39,7 +40,6 @@ SAMPLE_ROWS = 256
 FISHER_TOKENS = 8192
 # Beside replay, a stronger start costs much of the new task and saves little.
 FIRST_STRENGTH = 0.1
-NEW_TOKENS = 128
 
 
 class LanguageTask(TaskType):
@@ -73,7 +73,6 @@ class LanguageTask(TaskType):
         return labels
 
     def target_logits(self, model: nn.Module, batch: Batch) -> Tensor:
-        """Those that predict the targets of a batch on the host, in their order."""
         # Indices found on the host, where a mask would make it wait for the device.
         places = self.counted(batch).flatten().nonzero()[:, 0]
         logits = self.outputs(model, on_device(batch, next(model.parameters())))["logits"].flatten(0, 1)
@@ -158,23 +157,8 @@ class LanguageTask(TaskType):
     def evaluation_examples(self, dataset: DatasetLike, context: TaskContext) -> Examples:
         return self._sampled(dataset, context, SAMPLE_ROWS, 0)
 
-    def generate(self, inputs: DatasetInputs) -> list[str]:
-        return Inference(self.model).map(inputs, partial(self._continued, inputs))
-
-    def _continued(self, inputs: DatasetInputs, batch: Batch) -> list[str]:
-        start, room, config = 0, NEW_TOKENS, self.model.config
-        if not config.is_encoder_decoder:
-            # A decoder continues from its last position, so the padding goes before the text.
-            batch = Padding(inputs.padding.token, "left").join(split(batch))
-            start = batch["input_ids"].shape[1]
-        if limit := getattr(config, "max_position_embeddings", None):
-            room = min(room, limit - max(start, 1))
-        if room < 1:
-            raise DataError(
-                f"A text fills all {limit:,} positions of the model, and leaves no room to go on. Shorten it."
-            )
-        tokens = self.model.generate(**batch, max_new_tokens=room, do_sample=False, pad_token_id=inputs.padding.token)
-        return texts.required(inputs.processor).batch_decode(tokens[:, start:], skip_special_tokens=True)
+    def generate(self, items: Sequence[Item], processor: Processor, decoding: Decoding) -> list[str]:
+        return answers(self.model, processor, items, decoding)
 
     def _sampled(self, dataset: DatasetLike, context: TaskContext, size: int, seed: int) -> SampledExamples:
         dataset, collator = self.tokenized(dataset, context.processor)

@@ -42,21 +42,26 @@ class Seq2Seq(LanguageTask):
         if not (context.has_old and self.model.main_input_name == "input_ids" and context.processor is not None):
             return self
         has_turns = self._conversation_column(dataset, context.processor) in TURNS
-        is_chat = has_turns or was_chat(context) or context.unlabeled is not None or self._follows_instructions(context)
+        is_chat = (
+            has_turns
+            or was_chat(context)
+            or context.unlabeled is not None
+            or self._follows_instructions(context.inference, context.processor)
+        )
         return InstructedSeq2Seq(self, context, instructions) if is_chat else self
 
-    def _follows_instructions(self, context: TaskContext) -> bool:
+    def _follows_instructions(self, inference: Inference, processor: Processor) -> bool:
         """Nothing in its configuration says so. A model that translates or summarises would repeat the question."""
-        template = ChatTemplate.of(self.model, context.processor)
+        template = ChatTemplate.of(self.model, processor)
         question = Transcript.of(self.model, template.ids("Answer yes or no. Is fire hot?"))
         write = partial(Transcript.write, limit=4, ends=template.stops)
-        answer = decoded(context.inference, [[(question, write)]], None)[0].written()
+        answer = decoded(inference, [[(question, write)]], None)[0].written()
         return template.tokenizer.decode(answer, skip_special_tokens=True).strip(" .").lower() in ("yes", "no")
 
     def drift_baseline(self, inference: Inference, processor: Processor) -> Baseline | None:
         if self.model.main_input_name != "input_ids":
             return None
-        return Baseline.of(inference, ChatTemplate.of(self.model, processor), self.target_logits)
+        return Baseline.of(inference, ChatTemplate.of(self.model, processor))
 
     def _conversation_column(self, dataset: DatasetLike | None, processor: Processor | None) -> str | None:
         return conversations.column_in(dataset, prefers_text=True)

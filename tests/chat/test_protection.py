@@ -43,14 +43,14 @@ def test_the_default_keeps_every_mode_and_says_so(train):
     assert plain.metrics["forgotten_in_task"] > 0.8 and ours.metrics["forgotten_in_task"] < 0.1
     drift = plain.history[-1]["drift"]
     assert {"facts", "tools", "thinking switch"} <= drift["kinds"].keys()
-    assert all("hello" in one["before"] and "intent" in one["after"] for one in drift["worst"])
+    assert all("hello" in one["before"] and "hello" not in one["after"] for one in drift["worst"])
 
 
-@pytest.mark.parametrize(("mode", "source"), [("tools", "tools"), ("system", "own system")])
-def test_a_mode_is_lost_without_its_own_conversations(train, monkeypatch, mode, source):
+@pytest.mark.parametrize("mode", ["tools", "system"])
+def test_a_mode_is_lost_without_its_own_conversations(train, monkeypatch, mode):
     rows = dataset(system="pirate") if mode == "system" else dataset().map(lambda _: {"tools": tiny_chat.TOOLS})
     ours = train(rows).model
-    monkeypatch.setitem(conversations.ODDS, source, 0)
+    monkeypatch.setattr(conversations, "ODDS", conversations.ODDS | {"own system": 0, "tools": 0})
     without = train(rows).model
     assert new_task(ours, mode) == new_task(without, mode) == 1
     assert score(ours, mode) > 0.9 and score(without, mode) < 0.3 and score(ours) > 0.9

@@ -14,8 +14,9 @@ from hf_incremental.files.conversations import Conversation, Message
 from hf_incremental.strategies.pseudo_rehearsal import prompts
 from hf_incremental.strategies.pseudo_rehearsal.territory import Territory
 
-# The odds of each source of conversations, where the template and the task offer it.
-ODDS = {"general": 10, "near": 4, "system": 2, "own system": 4, "tools": 4, "unlabeled": 16}
+# The odds of each source of conversations, where the template and the task offer it. Most is lost under the
+# system prompt and tools that the new examples have.
+ODDS = {"general": 10, "near": 4, "system": 2, "own system": 16, "tools": 4, "unlabeled": 16}
 # A request ends with the first sentence that is over so many tokens long, and at twice that in any case.
 REQUEST_TOKENS = (4, 16)
 # A model decides how to answer in its first tokens, so many short replies protect more than few long ones.
@@ -123,12 +124,15 @@ class _Writer:
         beginnings = [" ".join(request.split()[: 1 + at % 3]) for at, (_, request) in enumerate(new)]
         heads = Counter(before for before, _ in new if all(before != frame.before for frame in general))
         systems = ([{"role": "system", "content": text}, *turns("user")] for text in prompts.SYSTEM_PROMPTS)
+        openings = [*prompts.OPENINGS, *beginnings[: len(prompts.OPENINGS) // 3]]
         self.frames = {
             "general": general,
             "near": self._frames(turns("user"), openings=beginnings) if beginnings else [],
             "system": [frame for messages in systems for frame in self._frames(messages)],
             "own system": [
-                _Frame(head, one.after) for head, _ in heads.most_common(OWN_SYSTEM_PROMPTS) for one in general
+                _Frame(head, one.after, openings)
+                for head, _ in heads.most_common(OWN_SYSTEM_PROMPTS)
+                for one in general
             ],
             "tools": self._tool_frames() if template.takes(tools=tool_schemas()) else [],
         }
@@ -187,7 +191,7 @@ class _Writer:
     def _frames(
         self, messages: list[Message], options: Options | None = None, openings: Sequence[str] = prompts.OPENINGS
     ) -> list[_Frame]:
-        found = (self._template.markup(messages, {**(options or {}), **mode}) for mode in self._modes)
+        found = (self._template.markup(messages, {**(options or {}), **mode}) for mode in [{}, *self._modes])
         return [_Frame(parts[0], parts[1], openings) for parts in found if parts]
 
     def _tool_frames(self) -> list[_Frame]:
