@@ -37,6 +37,12 @@ def test_language_lora(example):
     assert "loss of task 1" in printed
 
 
+def test_chat(example, chat_model):
+    printed = example("chat.py", "--model", chat_model, "--epochs", 0.2)
+    assert "drift" in read_manifest("outputs/chat")["tasks"][0]
+    assert re.search(r"\d+% of its answers.*capital of France\? → \w", printed, re.S)
+
+
 def test_train_in_one_process(example):
     assert example("accelerate/train.py", "--num_train_epochs", 1).count("with a world size of 1") == 2
     assert len(read_manifest("outputs/accelerate")["labels"]) == 8
