@@ -11,11 +11,12 @@ from protocol import python
 RATE, ADAPTER_RATE = 2e-4, 1e-3
 RECIPES: dict[str, dict[str, Any]] = {
     "untrained": {},
-    "sft": {"trainer": "sft", "rate": RATE, "averaged": True},
-    "sft-slow": {"trainer": "sft", "rate": RATE / 2},
-    "sft-fast": {"trainer": "sft", "rate": RATE * 2},
-    "sft-lora": {"trainer": "sft", "rate": ADAPTER_RATE, "adapter": "lora"},
-    "osf": {"trainer": "sft", "rate": RATE * 2, "adapter": "osf"},
+    "sft-trainer": {"trainer": "sft", "rate": RATE},
+    "sft-trainer-lora": {"trainer": "sft", "rate": ADAPTER_RATE, "adapter": "lora"},
+    "plain": {"trainer": "plain", "rate": RATE, "averaged": True},
+    "plain-slow": {"trainer": "plain", "rate": RATE / 2},
+    "lora": {"trainer": "plain", "rate": ADAPTER_RATE, "adapter": "lora"},
+    "osf": {"trainer": "plain", "rate": RATE * 2, "adapter": "osf"},
     "eaft": {"trainer": "eaft", "rate": RATE},
     "ours": {"trainer": "ours", "rate": RATE},
     "ours-lora": {"trainer": "ours", "rate": ADAPTER_RATE, "adapter": "lora"},

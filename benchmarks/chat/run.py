@@ -5,6 +5,7 @@ import resource
 import sys
 import tempfile
 import time
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,10 @@ from datasets import Dataset
 from chat.scores import Scorer
 from chat.tasks import TASKS, as_rows
 from hf_incremental import IncrementalConfig, IncrementalTrainer, IncrementalTrainerMixin
-from hf_incremental.types import Model
+from hf_incremental.backend.fast_path import FastPath
+from hf_incremental.data.packing import Packing
+from hf_incremental.tasks import task_type
+from hf_incremental.types import Model, Processor
 
 LAYERS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 EAFT_TOKENS = 20
@@ -27,8 +31,21 @@ class IncrementalSFTTrainer(IncrementalTrainerMixin, trl.SFTTrainer):
     pass
 
 
-class EAFTTrainer(trl.SFTTrainer):
-    """Diao et al.: each token's loss counts by the entropy of the 20 likeliest, as a share of the most it can be."""
+class PlainTrainer(transformers.Trainer):
+    """`SFTTrainer`'s loss and steps in a third of its time, on packed batches and without gradient checkpointing."""
+
+    def __init__(self, model: Model, args: trl.SFTConfig, train_dataset: Dataset, processing_class: Processor) -> None:
+        rows, collator = task_type(model).tokenized(train_dataset, processing_class)
+        args.gradient_checkpointing = False
+        super().__init__(model, args, replace(collator, finish=Packing.of(model)), rows)
+
+    def training_step(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        with FastPath(self.model, training=True)():
+            return super().training_step(*args, **kwargs)
+
+
+class EAFTTrainer(PlainTrainer):
+    """Each token's loss counts by the entropy of the 20 likeliest tokens, as a share of the most that it can be."""
 
     def compute_loss(self, model: Model, inputs: dict[str, Any], num_items_in_batch: Any = None) -> torch.Tensor:
         labels = inputs.pop("labels")[:, 1:]
@@ -38,7 +55,13 @@ class EAFTTrainer(trl.SFTTrainer):
         return (losses * entropy).mean() / torch.tensor(EAFT_TOKENS).log()
 
 
-TRAINERS = {"sft": trl.SFTTrainer, "eaft": EAFTTrainer, "ours": IncrementalTrainer, "mixin": IncrementalSFTTrainer}
+TRAINERS = {
+    "sft": trl.SFTTrainer,
+    "plain": PlainTrainer,
+    "eaft": EAFTTrainer,
+    "ours": IncrementalTrainer,
+    "mixin": IncrementalSFTTrainer,
+}
 ADAPTERS = {
     "lora": lambda: peft.LoraConfig(task_type="CAUSAL_LM", r=16, lora_alpha=32, target_modules=LAYERS),
     "osf": lambda: peft.OSFConfig(task_type="CAUSAL_LM", target_modules=LAYERS),
@@ -77,7 +100,7 @@ def run(
 
     for number, task in enumerate(sets.values() if trainer else (), 1):
         with tempfile.TemporaryDirectory() as folder:
-            # `SFTTrainer`'s defaults, for all recipes: batches of 8, bfloat16 and gradient checkpointing.
+            # `SFTTrainer`'s defaults, for the timed recipes: batches of 8, bfloat16 and gradient checkpointing.
             options = {"learning_rate": rate, "num_train_epochs": 1, "save_strategy": "no", "disable_tqdm": True}
             args = trl.SFTConfig(folder, use_cpu=not torch.cuda.is_available(), **options)
             more = {"incremental": IncrementalConfig(**config)} if config else {}

@@ -19,9 +19,14 @@ from hf_incremental.tasks import task_type
 from hf_incremental.types import Model, Processor
 
 ANSWER_TOKENS, IFEVAL_TOKENS = 32, 128
-IFEVAL_PROMPTS = 100
-# Their checkers need NLTK's data, which is no package.
-NEED_SENTENCES = {"length_constraints:number_sentences", "change_case:capital_word_frequency"}
+IFEVAL_PROMPTS = 80
+# On the whole of IFEval, a model that only says '{"intent": "card"}' scores as much as a small untrained one. These
+# instructions ask for something to be there, and can be met within the length of an answer.
+INSTRUCTIONS = {
+    *("keywords:existence", "combination:repeat_prompt", "detectable_content:number_placeholders"),
+    *(f"detectable_format:{name}" for name in ("title", "number_bullet_lists", "number_highlighted_sections")),
+    *(f"detectable_format:{name}" for name in ("multiple_sections", "constrained_response")),
+}
 
 
 class Scorer:
@@ -58,14 +63,21 @@ class Scorer:
         return 100 * fmean(bool(re.search(*pair, re.IGNORECASE)) for pair in zip(words, answers, strict=True))
 
     def ifeval(self, data: Path) -> float:
-        """The percentage of instructions that are followed strictly, in the first prompts of the file."""
-        from langdetect import DetectorFactory
+        """The percentage of instructions that are followed strictly, in the shortest prompts that have them."""
         from lm_eval.tasks.ifeval.utils import InputExample, test_instruction_following_strict
 
-        DetectorFactory.seed = 0
         random.seed(0)
         rows = map(json.loads, (data / "ifeval" / "input_data.jsonl").read_text(encoding="utf-8").splitlines())
-        prompts = [InputExample(**row) for row in rows if NEED_SENTENCES.isdisjoint(row["instruction_id_list"])]
-        answers = self.answers([one.prompt for one in prompts[:IFEVAL_PROMPTS]], IFEVAL_TOKENS)
-        checked = map(test_instruction_following_strict, prompts, answers)
+        prompts = []
+        for row in rows:
+            pairs = [
+                pair for pair in zip(row["instruction_id_list"], row["kwargs"], strict=True) if pair[0] in INSTRUCTIONS
+            ]
+            prompts += [
+                InputExample(row["key"], [name for name, _ in pairs], row["prompt"], [given for _, given in pairs])
+            ] * bool(pairs)
+        prompts = sorted(prompts, key=lambda one: len(one.prompt))[:IFEVAL_PROMPTS]
+        checked = map(
+            test_instruction_following_strict, prompts, self.answers([one.prompt for one in prompts], IFEVAL_TOKENS)
+        )
         return 100 * fmean(followed for one in checked for followed in one.follow_instruction_list)

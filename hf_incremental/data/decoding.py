@@ -24,7 +24,7 @@ from hf_incremental.types import Model
 
 LIKELIEST = 64
 # A step reads one token of each sequence, so a batch may have more of them than one of whole examples.
-ROWS_PER_EXAMPLE, MAX_ROWS = 16, 128
+ROWS_PER_EXAMPLE, MAX_ROWS = 32, 256
 # Of a batch's given tokens in one pass, and of all its tokens, which the cache holds.
 PASS_TOKENS, CACHE_TOKENS = 1024, 16384
 T = TypeVar("T")

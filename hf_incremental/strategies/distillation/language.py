@@ -24,7 +24,8 @@ REPLAY_PER_NEW_ROW = 0.25
 MIN_CONVERSATIONS = 4
 # A reply's first token decides its manner, and is the first to be lost.
 FIRST_TOKEN_WEIGHT = 10.0
-CONVERSATION_WEIGHT = 1.0
+# Beside a stored example's. At 0.15, a tenth of the general answers were lost; at 1, the new task began to lag.
+CONVERSATION_WEIGHT = 0.7
 
 
 def conversations_per_step(context: TaskContext) -> int:

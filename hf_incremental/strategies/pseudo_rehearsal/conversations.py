@@ -50,23 +50,24 @@ class _Frame:
 
 
 def conversations(inference: Inference, template: ChatTemplate, order: Order) -> list[Transcript]:
-    random, groups = np.random.default_rng(order.seed), defaultdict[str, list[Script]](list)
-    writer = _Writer(template, order)
+    random, writer = np.random.default_rng(order.seed), _Writer(template, order)
     sources = [name for name in ODDS if writer.frames.get(name) or (name == "unlabeled" and order.unlabeled)]
-    odds, unlabeled = (
-        np.array([ODDS[name] for name in sources]),
-        iter(random.permutation(len(order.unlabeled)).tolist()),
-    )
+    odds, unlabeled = np.array([ODDS[name] for name in sources]), iter(random.permutation(len(order.unlabeled)))
+    # A batch takes as many steps as its longest conversation.
+    groups = defaultdict[tuple[str, bool], list[Script]](list)
     for own in random.spawn(order.count) if sources else ():
-        source = own.choice(sources, p=odds / odds.sum())
+        source, shape = own.choice(sources, p=odds / odds.sum()), own.random()
+        limits = [order.long_reply] if shape < LONG_SHARE else [SHORT_REPLY] * (1 + (shape > 1 - SECOND_TURN_SHARE))
         if source == "unlabeled" and (at := next(unlabeled, None)) is not None:
-            prompt = template.prompt(order.unlabeled[at])
-            groups[source].append((Transcript(prompt), partial(writer.answer, order.unlabeled[at], own)))
+            request = order.unlabeled[int(at)]
+            script = Transcript(template.prompt(request)), partial(writer.answer, request, limits[0], own)
+            groups[source, False].append(script)
         elif frames := writer.frames["general" if source == "unlabeled" else source]:
             frame = frames[own.integers(len(frames))]
-            start = template.ids(frame.before + str(own.choice(frame.openings)))
-            groups[frame.before * (source != "system")].append((Transcript(start), partial(writer.talk, frame, own)))
-    groups["unlabeled"].sort(key=lambda script: len(script[0].tokens))
+            limits, head = ([SHORT_REPLY], "") if source == "system" else (limits, frame.before)
+            start = Transcript(template.ids(frame.before + str(own.choice(frame.openings))))
+            groups[head, limits != [SHORT_REPLY]].append((start, partial(writer.talk, frame, limits, own)))
+    groups["unlabeled", False].sort(key=lambda script: len(script[0].tokens))
     return [one for one in decoded(inference, list(groups.values()), DESCRIPTION) if one.targets]
 
 
@@ -115,7 +116,7 @@ def tool_schemas() -> list[Message]:
 
 class _Writer:
     def __init__(self, template: ChatTemplate, order: Order) -> None:
-        self._template, self._long_reply, self._decode = template, order.long_reply, template.tokenizer.decode
+        self._template, self._decode = template, template.tokenizer.decode
         new = [parts for ids in order.new if (parts := template.split(self._decode(ids)))]
         requests = [template.following(f" {request}") for _, request in new]
         self._territory, self._modes = Territory(requests), template.modes()
@@ -140,23 +141,27 @@ class _Writer:
         self._next_turn = between and template.following(between[2])
         self._special = {*template.stops, *template.tokenizer.all_special_ids} - {template.tokenizer.unk_token_id}
 
-    def talk(self, frame: _Frame, random: np.random.Generator, transcript: Transcript) -> Writing[None]:
-        if (
-            (yield from self._exchange(frame, random, transcript))
-            and self._next_turn
-            and random.random() < SECOND_TURN_SHARE
-        ):
-            if transcript.tokens[-1] in self._template.stops:
-                transcript.tokens.pop()
-            transcript.tokens += self._next_turn
-            yield from self._exchange(frame, random, transcript)
+    def talk(
+        self, frame: _Frame, limits: list[int], random: np.random.Generator, transcript: Transcript
+    ) -> Writing[None]:
+        """An exchange for each of the `limits` on a reply."""
+        for turn, limit in enumerate(limits if self._next_turn else limits[:1]):
+            if turn and self._next_turn:
+                is_ended = transcript.tokens[-1] in self._template.stops
+                transcript.tokens[len(transcript.tokens) - is_ended :] = self._next_turn
+            if not (yield from self._request(frame, random, transcript)):
+                return
+            yield from self._reply(limit, random, transcript)
 
-    def answer(self, conversation: Conversation, random: np.random.Generator, transcript: Transcript) -> Writing[None]:
+    def answer(
+        self, conversation: Conversation, limit: int, random: np.random.Generator, transcript: Transcript
+    ) -> Writing[None]:
         request = next(one["content"] for one in conversation.messages if one["role"] == "user")
         if self._template.following(f" {request}") not in self._territory:
-            yield from self._reply(random, transcript)
+            yield from self._reply(limit, random, transcript)
 
-    def _exchange(self, frame: _Frame, random: np.random.Generator, transcript: Transcript) -> Writing[bool]:
+    def _request(self, frame: _Frame, random: np.random.Generator, transcript: Transcript) -> Writing[bool]:
+        """Whether it is one to answer. The user's tokens are no targets."""
         tokens, targets, after = transcript.tokens, dict(transcript.targets), self._template.following(frame.after)
         start, enough = (
             len(tokens) if targets else len(self._template.ids(frame.before)) - 1,
@@ -176,11 +181,9 @@ class _Writer:
         ):
             return False
         tokens += after
-        yield from self._reply(random, transcript)
         return True
 
-    def _reply(self, random: np.random.Generator, transcript: Transcript) -> Writing[None]:
-        limit = self._long_reply if random.random() < LONG_SHARE else SHORT_REPLY
+    def _reply(self, limit: int, random: np.random.Generator, transcript: Transcript) -> Writing[None]:
         write = partial(transcript.write, limit, self._template.stops, random, REPLY_TEMPERATURE)
         ended, tail = (yield from write()), self._decode(transcript.tokens[-limit - 8 :])
         if not ended and tail.rfind(_THINK) > tail.rfind(_END_THINK):
