@@ -47,6 +47,8 @@ class State:
     """What an SSFN head needs besides its statistics."""
     norms: dict[str, list[float]] = field(default_factory=dict, repr=False)
     """Of the tensors behind each entry of the fingerprint."""
+    layers: dict[str, list[str]] = field(default_factory=dict, repr=False)
+    """With an adapter or quantisation: which entries a merge would change, and how the linear layers respond."""
     importance: dict[str, Tensor] = field(default_factory=dict, repr=False)
     statistics: dict[str, Tensor] = field(default_factory=dict, repr=False)
     replay: datasets.Dataset | None = None

@@ -1,12 +1,14 @@
 """The seam to what torch and Accelerate do not promise. Each function takes a plain path where its call is missing."""
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from typing import Any
 
 import torch
 from accelerate import Accelerator
 from torch import Tensor, nn
+
+from hf_incremental.backend.overrides import replaced
 
 
 def foreach(name: str, tensors: Sequence[Tensor], *operands: Sequence[Tensor] | Tensor, **options: float) -> Any:
@@ -54,6 +56,12 @@ def forward_hooks(module: nn.Module) -> list[Callable[..., Any] | None]:
     """None stands for hooks that cannot be seen."""
     tables = (getattr(module, name, {0: None}) for name in ("_forward_hooks", "_forward_pre_hooks"))
     return [hook for table in tables for hook in table.values()]
+
+
+def unhooked(module: nn.Module, stand_in: Callable[[Tensor], Tensor]) -> AbstractContextManager[None]:
+    """The module without its forward hooks, and with a `stand_in` for each of its own parameters."""
+    parameters = {name: one if one is None else stand_in(one) for name, one in module._parameters.items()}
+    return replaced(module, _parameters=parameters, _forward_hooks={}, _forward_pre_hooks={})
 
 
 def forget_sharding(model: nn.Module) -> None:

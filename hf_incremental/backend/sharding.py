@@ -1,7 +1,7 @@
 """Parameters that FSDP2 has split over the processes. Whatever belongs to a parameter is split in the same way."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any, cast
 
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor, distribute_tensor
 
-from hf_incremental.backend.private import forget_sharding
+from hf_incremental.backend.private import forget_sharding, unhooked
 from hf_incremental.types import Model
 
 _Layout = tuple[dict[nn.Module, type], list[tuple[dict[Any, Any], dict[Any, Any]]]]
@@ -23,6 +23,20 @@ def is_sharded(model: nn.Module) -> bool:
 def local(values: Tensor) -> Tensor:
     """This process's part, in the same memory."""
     return (values.to_local() if isinstance(values, DTensor) else values).detach()
+
+
+def whole(values: Tensor) -> Tensor:
+    """Every process must ask for it."""
+    return values.detach().full_tensor() if isinstance(values, DTensor) else values
+
+
+@contextmanager
+def whole_layer(layer: nn.Module) -> Iterator[None]:
+    """One layer with whole parameters and without hooks, so that it can be run apart from its model."""
+    with ExitStack() as undo:
+        for module in layer.modules():
+            undo.enter_context(unhooked(module, whole))
+        yield
 
 
 def part_for(parameter: Tensor, values: Tensor) -> Tensor:

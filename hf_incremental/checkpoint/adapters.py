@@ -99,7 +99,10 @@ def load_adapter(
         model = kind.from_pretrained(adapter.base, revision=adapter.base_revision, config=config, **options)
         if (size := adapter.record.get("vocab_size")) and size != getattr(config, "vocab_size", size):
             model.resize_token_embeddings(size, mean_resizing=False)
-        model = PeftModel.from_pretrained(model, adapter.folder(), is_trainable=True, strict_adapter_check="error")
+        lenient = {"is_trainable": True, "strict_adapter_check": "ignore"}
+        model = PeftModel.from_pretrained(model, adapter.folder(), **lenient)
+        # Only this call says what did not fit.
+        _check_keys(model, *model.load_adapter(adapter.folder(), model.active_adapter, **lenient))
     settings = model.active_peft_config
     settings.base_model_name_or_path, settings.revision = adapter.base, adapter.base_revision
     setattr(unwrapped(model), ORIGIN, adapter.origin)
@@ -170,6 +173,15 @@ class _Adapter:
         with safe_open(self._file(ADAPTER_WEIGHTS), "pt") as weights:
             heads = filter(_HEAD_WEIGHT.search, weights.keys())
             return next((weights.get_slice(name).get_shape()[0] for name in heads), None)
+
+
+def _check_keys(model: Model, missing: list[str], unexpected: list[str]) -> None:
+    """PEFT saves resized embeddings that it also trains under a second name, which it does not know when it loads."""
+    names = dict(model.named_parameters(remove_duplicate=False))
+    second_names = {name.replace(f".{model.active_adapter}", "") for name in names}
+    unexpected = [key for key in unexpected if key not in second_names]
+    if missing or unexpected:
+        raise ValueError(f"it does not fit its base model. Missing keys: {missing}. Unexpected keys: {unexpected}.")
 
 
 def _model_class(config: PreTrainedConfig) -> type[transformers.PreTrainedModel]:

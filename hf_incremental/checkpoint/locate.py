@@ -1,5 +1,6 @@
 """Find the state that goes with a model: in memory, in its folder, or at its revision on the Hub."""
 
+import copy
 import logging
 import os
 from collections.abc import Callable, Iterable
@@ -12,6 +13,7 @@ from transformers.utils.hub import cached_file, resolve_revision
 
 from hf_incremental.architecture import is_ssfn, unwrapped
 from hf_incremental.checkpoint.containment import check_folder
+from hf_incremental.checkpoint.fingerprint import ADAPTER, Relation, names_same_base
 from hf_incremental.checkpoint.labels import restore_head, restore_stock_head, with_labels
 from hf_incremental.checkpoint.layout import (
     ADAPTER_CONFIG,
@@ -22,6 +24,7 @@ from hf_incremental.checkpoint.layout import (
     STATE_ID,
     WEIGHTS,
     WITHOUT_ROWS,
+    holds_adapter,
     read_config,
 )
 from hf_incremental.checkpoint.lineage import descend, is_hub_id
@@ -38,6 +41,7 @@ from hf_incremental.checkpoint.wrapping import (
     pin_base,
     record_in_adapter,
     restore_settings,
+    unname_base,
 )
 from hf_incremental.data.labels import model_labels
 from hf_incremental.errors import CheckpointError
@@ -57,7 +61,8 @@ ORIGIN = "_incremental_origin"
 _ATTRIBUTE = "_incremental_state"
 _ADVICE = (
     "The model needs its incremental state to go on, which `save_model` writes and `save_pretrained` does not. Restore "
-    "the file, name the state's folder with `incremental_state`, or set that to 'none' to go on without it."
+    "the file, name the state's folder with `incremental_state` (for a merged adapter, the adapter's), or set that to "
+    "'none' to go on without it."
 )
 
 
@@ -104,25 +109,24 @@ def find_state(
             )
         # An adapter that was loaded onto a model with a state brings its own.
         if hasattr(unwrapped(model), _ATTRIBUTE) and state_id == own_id:
-            if state := attached(model):
-                check_state(state, model, "in memory")
-            return state
+            state = attached(model)
+            return state and _checked(state, model, "in memory")
         if record and state_id is None:
             return None
-        source = _adapter_origin(model, state_id, near) if record else model.config.name_or_path
+        source = _origin(model, state_id, near, is_adapter=bool(record))
         if state_id is None and not (source and any(_state_folder(Path(source)).glob("*"))):
             if source and task_type(model).has_labels and not is_ssfn(model):
                 restore_stock_head(model)
             return None
     place, fetch, beside = _open(os.fspath(source), state_id, token, _ADVICE)
     state = read_state(fetch, place)
-    if record:
+    if is_adapters := ADAPTER in state.layers:
         name_outputs(model, state.labels)
-        restore_settings(model.config, record)
+    restore_settings(model.config, record)
     is_labelled = state.method == "finetune" and task_type(model).has_labels
     with reported(f"The head in {source} cannot be read"):
-        names = is_labelled and restore_head(model, state, lambda: beside(ADAPTER_WEIGHTS if record else WEIGHTS))
-    check_state(state, model, f"in {place}")
+        names = is_labelled and restore_head(model, state, lambda: beside(ADAPTER_WEIGHTS if is_adapters else WEIGHTS))
+    state = _checked(state, model, f"in {place}")
     check_contents(state, model, place)
     if names:
         descend(model, state)
@@ -144,6 +148,20 @@ def read_manifest(name: str) -> dict[str, Any]:
     """The checked manifest of a folder, or of a Hub id with an optional "@revision". No other file is read."""
     place, fetch, _ = _open(name, None, None, "Name a checkpoint that `hf-incremental learn` or `save_model` wrote.")
     return parse_manifest(fetch(MANIFEST), f"{place}/{MANIFEST}")
+
+
+def _checked(state: State, model: Model, source: str) -> State:
+    if check_state(state, model, source) is not Relation.MERGED:
+        return state
+    if has_adapter(model) and names_same_base(model, state) and unname_base(model):
+        logger.warning(
+            "This adapter's base model was merged in memory, and no folder holds it. Save that model with "
+            "`save_pretrained` before you add an adapter, and name it as `base_model` when you load the adapter."
+        )
+    # The weights that it was measured on are gone, though a new adapter's may have their names.
+    merged = copy.copy(state)
+    merged.importance = {}
+    return merged
 
 
 def _state_folder(folder: Path) -> Path:
@@ -204,19 +222,34 @@ def _cached_snapshot(repository: str, config: str, state_id: str | None) -> Path
     return found[-1].parent if found else None
 
 
-def _adapter_origin(model: Model, state_id: str | None, near: Iterable[Source | None]) -> Source:
+def _origin(model: Model, state_id: str | None, near: Iterable[Source | None], is_adapter: bool) -> Source:
+    if is_adapter:
+        if found := _adapter_origin(model, state_id, near):
+            return found
+        raise CheckpointError(
+            "This adapter has an incremental state, but PEFT does not record where an adapter was loaded from. Name "
+            "its folder or Hub id with `incremental_state`, or set that to 'none' to go on without the state."
+        )
+    own = model.config.name_or_path
+    if not state_id or _holds(own, state_id):
+        return own
+    # A model that an adapter was merged into has that adapter's state id.
+    adapters = [folder for folder in near if folder and holds_adapter(current_version(Path(folder)))]
+    return _adapter_origin(model, state_id, adapters) or own
+
+
+def _holds(folder: Source, state_id: str | None) -> bool:
+    is_named = read_config(current_version(Path(folder))).get(STATE_ID) == state_id
+    return is_named and _state_folder(Path(folder)).exists()
+
+
+def _adapter_origin(model: Model, state_id: str | None, near: Iterable[Source | None]) -> Source | None:
     """PEFT keeps no trace of where an adapter came from, so it is looked for by its state id."""
     if origin := getattr(unwrapped(model), ORIGIN, None):
         return origin
     for folder in filter(None, [*near, note_on(state_id).get("folder")]):
-        if (
-            read_config(current_version(Path(folder))).get(STATE_ID) == state_id
-            and _state_folder(Path(folder)).exists()
-        ):
+        if _holds(folder, state_id):
             return folder
     if snapshot := _cached_snapshot("*", ADAPTER_CONFIG, state_id):
         return f"{snapshot.parents[1].name.removeprefix('models--').replace('--', '/')}@{snapshot.name}"
-    raise CheckpointError(
-        "This adapter has an incremental state, but PEFT does not record where an adapter was loaded from. Name its "
-        "folder or Hub id with `incremental_state`, or set that to 'none' to go on without the state."
-    )
+    return None

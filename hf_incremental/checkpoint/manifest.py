@@ -69,6 +69,8 @@ def _malformed(manifest: dict[str, Any]) -> str | None:
         "norms": _is_all(norms := manifest.get("norms", {}), dict, list)
         and all(_is_all(values, list, float) for values in norms.values()),
         "calibration": "calibration" not in manifest or _is_calibration(manifest["calibration"]),
+        "layers": _is_all(layers := manifest.get("layers", {}), dict, list)
+        and all(_is_all(lines, list, str) for lines in layers.values()),
         "lineage": _is_all(manifest["lineage"].get("ancestors"), list, str),
     }
     return next((key for key, holds in sound.items() if not holds), None)

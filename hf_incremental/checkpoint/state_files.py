@@ -9,8 +9,9 @@ from safetensors.torch import load, save_file
 
 from hf_incremental import __version__
 from hf_incremental.checkpoint import contents
-from hf_incremental.checkpoint.fingerprint import matches
+from hf_incremental.checkpoint.fingerprint import ADAPTER, Relation, relation
 from hf_incremental.checkpoint.layout import (
+    ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
     FOLDER,
     IMPORTANCE,
@@ -29,11 +30,19 @@ from hf_incremental.state import State
 from hf_incremental.types import Model
 
 _TENSOR_FILES = {IMPORTANCE: "importance", STATISTICS: "statistics"}
-_DESCRIBED = ("method", "task", "labels", "settings", "tasks", "fingerprint", "norms", "ssfn")
+_DESCRIBED = ("method", "task", "labels", "settings", "tasks", "fingerprint", "norms", "layers", "ssfn")
 
 
-def check_state(state: State, model: Model, source: str) -> None:
-    if not matches(model, state):
+def check_state(state: State, model: Model, source: str) -> Relation:
+    with reported(f"The incremental state {source} cannot be compared with the model"):
+        found = relation(model, state)
+    if found is Relation.OTHER and ADAPTER in state.layers:
+        raise CheckpointError(
+            f"The incremental state {source} belongs to other weights than this model's. It needs its adapter, either "
+            "loaded onto the base model that it was trained on, or merged into that. A merge into 4-bit weights can "
+            "round an adapter away. To go on without the state, set `incremental_state` to 'none'."
+        )
+    if found is Relation.OTHER:
         raise CheckpointError(
             f"The incremental state {source} belongs to other weights than this model's. Load the model and the state "
             "from one checkpoint, and an SSFN head or a regression without `num_labels`. To go on without the state, "
@@ -45,6 +54,7 @@ def check_state(state: State, model: Model, source: str) -> None:
                 f"Output {index} was learned as {stored!r}, but the model calls it {present!r}. Leave its `id2label` "
                 "as it is: new labels are added from the rows."
             )
+    return found
 
 
 def check_contents(state: State, model: Model, place: str) -> None:
@@ -93,6 +103,9 @@ def read_state(fetch: Callable[[str], bytes], source: str) -> State:
     manifest = parse_manifest(fetch(MANIFEST), f"{source}/{MANIFEST}")
     state = State(**{key: manifest[key] for key in (*_DESCRIBED, "calibration") if key in manifest})
     state.lineage = manifest["lineage"]
+    if ADAPTER_CONFIG in manifest["files"]:
+        # The first release did not record which entries are the adapter's.
+        state.layers.setdefault(ADAPTER, [])
     # Only these names are ever opened, whatever a manifest lists.
     for name in manifest["checksums"].keys() & {REPLAY, *_TENSOR_FILES}:
         content = fetch(name)

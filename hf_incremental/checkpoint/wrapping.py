@@ -6,10 +6,20 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from huggingface_hub import try_to_load_from_cache
 from transformers import PreTrainedConfig
 
 from hf_incremental.architecture import unwrapped
-from hf_incremental.checkpoint.layout import ADAPTER_CONFIG, ADAPTER_WEIGHTS, RECORD, STATE_ID, read_json, record_in
+from hf_incremental.checkpoint.layout import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    CONFIG,
+    RECORD,
+    STATE_ID,
+    read_json,
+    record_in,
+)
+from hf_incremental.checkpoint.lineage import is_hub_id
 from hf_incremental.data.labels import is_placeholder, model_labels
 from hf_incremental.errors import CheckpointError
 from hf_incremental.types import Model
@@ -35,6 +45,15 @@ def pin_base(model: Model, commit: str) -> None:
     """For a base model whose repository will move on with its next task."""
     for config in _own_configs(model):
         config.revision = config.revision or commit
+
+
+def unname_base(model: Model) -> bool:
+    """For a base model that is no longer what its name says. Returns whether an adapter still had that name."""
+    named = [config for config in _own_configs(model) if config.base_model_name_or_path]
+    for config in named:
+        # PEFT would fill None in again.
+        config.base_model_name_or_path = ""
+    return bool(named)
 
 
 def _own_configs(model: Model) -> list[PreTrainedConfig]:
@@ -67,7 +86,7 @@ def write_adapter(model: Model, folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     # PEFT also writes a model card, with local paths in it, over any that is there.
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
-        model.save_pretrained(scratch)
+        model.save_pretrained(scratch, **({"save_embedding_layers": True} if _was_resized(model) else {}))
         written = next(Path(scratch).rglob(ADAPTER_CONFIG))
         written.with_name(ADAPTER_WEIGHTS).replace(folder / ADAPTER_WEIGHTS)
         settings = read_json(written)
@@ -75,6 +94,16 @@ def write_adapter(model: Model, folder: Path) -> None:
     if (base := settings.get("base_model_name_or_path")) and Path(base).is_dir():
         settings["base_model_name_or_path"] = str(Path(base).resolve())
     (folder / ADAPTER_CONFIG).write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
+
+
+def _was_resized(model: Model) -> bool:
+    """PEFT would leave new tokens out where it cannot ask the Hub for the base model's vocabulary."""
+    name, size = model.config.name_or_path, getattr(model.config, "vocab_size", None)
+    if not is_hub_id(name) or unwrapped(model) is model:
+        return False
+    revision = next(iter(model.peft_config.values())).revision
+    cached = try_to_load_from_cache(name, CONFIG, revision=revision)
+    return isinstance(cached, str) and read_json(Path(cached)).get("vocab_size", size) != size
 
 
 def _record(model: Model) -> dict[str, Any]:

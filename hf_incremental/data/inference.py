@@ -12,6 +12,7 @@ from tqdm.auto import tqdm
 
 from hf_incremental.backend.distributed import gathered, own_share
 from hf_incremental.backend.fast_path import fast_inference
+from hf_incremental.backend.quantisation import keep_differentiable
 from hf_incremental.data.inputs import Batchable
 from hf_incremental.data.padding import Batch
 from hf_incremental.types import Model
@@ -28,6 +29,7 @@ _BATCH_LOGITS = 2**28
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
     """Turn dropout off, and give each module its own mode back afterwards."""
+    keep_differentiable(model)
     modes = {module: module.training for module in model.modules()}
     model.eval()
     try:

@@ -9,8 +9,10 @@ from transformers import Trainer, TrainingArguments
 from transformers.trainer_utils import get_last_checkpoint
 
 from hf_incremental.architecture import is_ssfn
+from hf_incremental.checkpoint.fingerprint import ADAPTER
 from hf_incremental.checkpoint.layout import STATE_ID, read_config
-from hf_incremental.checkpoint.wrapping import record_in_adapter
+from hf_incremental.checkpoint.locate import attached
+from hf_incremental.checkpoint.wrapping import has_adapter, record_in_adapter
 from hf_incremental.data.labels import model_labels
 from hf_incremental.errors import CheckpointError, IncrementalError
 from hf_incremental.head import head_values, set_head
@@ -32,6 +34,10 @@ def check_supported(model: Model) -> None:
 def make_trainable(model: Model, args: TrainingArguments) -> None:
     if is_ssfn(model):
         return
+    state, is_all_frozen = attached(model), not any(parameter.requires_grad for parameter in model.parameters())
+    if is_all_frozen and state and ADAPTER in state.layers and not has_adapter(model):
+        logging.getLogger(__name__).warning("PEFT has left the merged model frozen. All its weights will be trained.")
+        model.requires_grad_(True)
     trainable = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
     is_frozen = any(config.inference_mode for config in getattr(model, "peft_config", {}).values())
     if is_frozen and all("modules_to_save" in name for name in trainable):
@@ -71,7 +77,9 @@ class Snapshot:
 
     def __init__(self, model: Model) -> None:
         self._model, self._config = model, copy.deepcopy(vars(model.config))
-        frozen = {name for name, parameter in model.named_parameters() if not parameter.requires_grad}
+        frozen = {
+            name for name, parameter in model.named_parameters(remove_duplicate=False) if not parameter.requires_grad
+        }
         changing = {} if is_ssfn(model) else model.state_dict()
         self._values = {name: value.to("cpu", copy=True) for name, value in changing.items() if name not in frozen}
         self._head = (model_labels(model), *head_values(model)) if changing and task_type(model).has_head else None

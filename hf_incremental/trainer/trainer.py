@@ -27,6 +27,7 @@ from transformers.trainer_utils import PredictionOutput, TrainOutput, align_spec
 from hf_incremental.architecture import has_been_trained, is_ssfn, unwrapped
 from hf_incremental.backend.distributed import distributed_context, from_main
 from hf_incremental.backend.launches import use_one_gpu
+from hf_incremental.backend.quantisation import keep_differentiable
 from hf_incremental.backend.wrapping import refuse_unsupported_wrappers
 from hf_incremental.checkpoint.fingerprint import matches
 from hf_incremental.checkpoint.foreign_heads import foreign_head
@@ -204,6 +205,7 @@ class IncrementalTrainerMixin(Publishing, Loading, Evaluating):
         return super().floating_point_ops(inputs)
 
     def _find_state(self) -> None:
+        keep_differentiable(self.model)
         near = [getattr(self.processing_class, "name_or_path", None), self.args.output_dir]
         attach(self.model, find_state(self.model, self._state_source, self.args.hub_token, near))
 
