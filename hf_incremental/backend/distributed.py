@@ -93,11 +93,30 @@ def from_main(value: T) -> T:
     return gathered(value if is_main() else None)[0]  # type: ignore[return-value]
 
 
+def alone(compute: Callable[[], T]) -> T:
+    """This process does all of some work that would be shared."""
+    context = copy_context()
+    context.run(_job.set, _ALONE)
+    return context.run(compute)
+
+
 def on_main(compute: Callable[[], T]) -> T:
     """The main process computes a value on its own, and all get it."""
-    alone = copy_context()
-    alone.run(_job.set, _ALONE)
-    return from_main(alone.run(compute) if is_main() else None)  # type: ignore[return-value]
+    return from_main(alone(compute) if is_main() else None)  # type: ignore[return-value]
+
+
+def any_process(flag: bool) -> bool:
+    """Cheaper than `gathered`, but it does not hear of a failure."""
+    if process_count() == 1:
+        return flag
+    distributed.all_reduce(count := torch.tensor([int(flag)], device=_job.get().device))
+    return bool(count)
+
+
+def give_up_exchanges() -> None:
+    """The error that is being raised is for the launcher to pass on, by ending the job."""
+    if process_count() > 1:
+        _job.get().failed = True
 
 
 def sum_in_place(tensors: Iterable[Tensor]) -> None:

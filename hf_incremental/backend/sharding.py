@@ -8,8 +8,11 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.utils.hooks import RemovableHandle
 
+from hf_incremental.backend.distributed import gathered
 from hf_incremental.backend.private import forget_sharding, unhooked
+from hf_incremental.errors import IncrementalError
 from hf_incremental.types import Model
 
 _Layout = tuple[dict[nn.Module, type], list[tuple[dict[Any, Any], dict[Any, Any]]]]
@@ -17,7 +20,15 @@ _Layout = tuple[dict[nn.Module, type], list[tuple[dict[Any, Any], dict[Any, Any]
 
 
 def is_sharded(model: nn.Module) -> bool:
-    return any(isinstance(parameter, DTensor) for parameter in model.parameters())
+    has_units = any(isinstance(module, FSDPModule) for module in model.modules())
+    return has_units or any(isinstance(parameter, DTensor) for parameter in model.parameters())
+
+
+def outermost_unit(model: nn.Module) -> FSDPModule:
+    for module in model.modules():
+        if isinstance(module, FSDPModule):
+            return module
+    raise IncrementalError("The model's weights are split, but not by FSDP2. Shard it with `fully_shard`.")
 
 
 def local(values: Tensor) -> Tensor:
@@ -27,7 +38,11 @@ def local(values: Tensor) -> Tensor:
 
 def whole(values: Tensor) -> Tensor:
     """Every process must ask for it."""
-    return values.detach().full_tensor() if isinstance(values, DTensor) else values
+    if not isinstance(values, DTensor):
+        return values
+    # A process that has failed would never join.
+    gathered(None)
+    return cast(DTensor, values.detach()).full_tensor()
 
 
 @contextmanager
@@ -51,6 +66,25 @@ def reshard(model: nn.Module) -> None:
     for module in model.modules():
         if isinstance(module, FSDPModule):
             module.reshard()
+
+
+def recover(model: nn.Module) -> None:
+    """After an error, which may have come in the middle of a pass."""
+    if is_sharded(model):
+        outermost_unit(model).reset_iter_state()
+
+
+def loading_whole_tensors(model: nn.Module) -> RemovableHandle:
+    """Lets `load_state_dict` take this process's part of each tensor, as it must for the best checkpoint."""
+
+    def split(module: nn.Module, values: dict[str, Tensor], prefix: str, *_: object) -> None:
+        reshard(module)
+        for name, parameter in module.named_parameters(prefix.removesuffix("."), remove_duplicate=False):
+            if isinstance(parameter, DTensor) and name in values and not isinstance(values[name], DTensor):
+                part, values[name] = part_for(parameter, values[name]), parameter
+                local(parameter).copy_(part)
+
+    return model.register_load_state_dict_pre_hook(split)
 
 
 class WholeModel:

@@ -1,41 +1,96 @@
-"""DDP, FSDP2 and mixed precision wrap a model for the training loop alone. Before and after it, the model is plain."""
+"""DDP and mixed precision wrap a model for the training loop alone. So does FSDP2, unless the model stays sharded."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 
+from accelerate.utils import fsdp2_prepare_model
+from torch.distributed.tensor import DTensor
 from transformers import Trainer
 
+from hf_incremental.architecture import unwrapped
 from hf_incremental.backend.launches import refuse_other_launches
 from hf_incremental.backend.overrides import replaced
 from hf_incremental.backend.private import unprepare
-from hf_incremental.backend.sharding import WholeModel, is_sharded
+from hf_incremental.backend.sharding import WholeModel, is_sharded, loading_whole_tensors, outermost_unit, reshard
 from hf_incremental.errors import IncrementalError
 from hf_incremental.types import Model
 
 
 def refuse_unsupported_wrappers(trainer: Trainer) -> None:
     refuse_other_launches(trainer.args)
-    fsdp = trainer.accelerator.is_fsdp2 and trainer.accelerator.state.fsdp_plugin
-    if is_sharded(trainer.model) or (fsdp and fsdp.cpu_ram_efficient_loading):
-        raise IncrementalError(
-            "Each process needs the whole model before and after the training loop. Load it without sharding, set "
-            "FSDP's `cpu_ram_efficient_loading` to false, and let the trainer shard it."
-        )
     if trainer.args.world_size > 1 and trainer.accelerator.split_batches:
         raise IncrementalError("`split_batches` is not supported. Divide the batch size by the number of processes.")
+
+
+def place(trainer: Trainer, stays_sharded: bool) -> None:
+    """Put a model that the trainer has just got where it is between the training loops of its tasks."""
+    fsdp = trainer.accelerator.is_fsdp2 and trainer.accelerator.state.fsdp_plugin
+    if stays_sharded and (fsdp or is_sharded(trainer.model)):
+        _keep_sharded(trainer)
+    elif is_sharded(trainer.model) or (fsdp and fsdp.cpu_ram_efficient_loading):
+        raise IncrementalError(
+            "Only a language model can stay sharded. For this one, each process needs the whole model before and "
+            "after the training loop. Load it without sharding, set FSDP's `cpu_ram_efficient_loading` to false, and "
+            "let the trainer shard it."
+        )
+    elif fsdp:
+        # Only the training loop shards the model. `evaluate` would do so for good.
+        trainer.is_fsdp_enabled = False
+        trainer.model.to(trainer.args.device)
+
+
+def _keep_sharded(trainer: Trainer) -> None:
+    model, args = trainer.model, trainer.args
+    if is_sharded(model):
+        _check_sharding(trainer)
+    if trainer.accelerator.is_fsdp2:
+        # Accelerate's kind would rename the parameters, and their importance is stored by name.
+        args.activation_checkpointing |= bool(trainer.accelerator.state.fsdp_plugin.activation_checkpointing)
+        # Accelerate would make a unit of two tied layers, though T5 and BERT have more. They go to the outermost.
+        is_tied = len(list(model.parameters())) < len(list(model.named_parameters(remove_duplicate=False)))
+        hidden = dict.fromkeys(["get_input_embeddings", "get_output_embeddings"] if is_tied else [], lambda: None)
+        with _sharding_by_blocks(trainer), replaced(model, **hidden):
+            fsdp2_prepare_model(trainer.accelerator, model)
+    else:
+        # `Trainer` then adds no DDP, and averages the gradients of an adapter that was added to the shards.
+        trainer.is_distributed_loading_by_transformers = True
+    if any(isinstance(one, DTensor) and one.is_cpu and args.device.type != "cpu" for one in model.parameters()):
+        raise IncrementalError("FSDP's offloading to the CPU is not supported for language models. Turn it off.")
+    outermost_unit(model).set_reshard_after_forward(False, recurse=False)
+
+
+def _check_sharding(trainer: Trainer) -> None:
+    model, args = trainer.model, trainer.args
+    settings = getattr(model.config, "distributed_config", None)
+    if settings and max(settings.tp_size, settings.pp_size, settings.ep_size) > 1:
+        raise IncrementalError("Tensor, pipeline and expert parallelism are not supported. Set only `fsdp_size`.")
+    if (root := outermost_unit(model)) not in (model, unwrapped(model)):
+        raise IncrementalError("Only parts of the model are sharded. Pass the model itself through `fully_shard` too.")
+    if trainer.accelerator.is_fsdp2 and (settings or root is not model):
+        raise IncrementalError(
+            "The model was sharded when it was loaded, or before it got its adapter, and Accelerate's FSDP would shard "
+            "it again. Launch without FSDP in Accelerate's configuration and in `TrainingArguments`."
+        )
+    if not (trainer.accelerator.is_fsdp2 or args.save_strategy == "no" or args.save_only_model):
+        raise IncrementalError(
+            "`Trainer` cannot checkpoint the optimizer of a model that it did not shard. Set `save_only_model=True` "
+            "or `save_strategy='no'`, or turn FSDP2 on in Accelerate's configuration."
+        )
 
 
 @contextmanager
 def wrapping(trainer: Trainer) -> Iterator[WholeModel | None]:
     """Let `Trainer` wrap the model anew, and undo that afterwards. Gives the whole model if it is to be sharded."""
-    model = trainer.model
+    model, is_fsdp = trainer.model, trainer.accelerator.is_fsdp2
     _unwrap(trainer, model)
     with ExitStack() as undo:
-        if trainer.args.world_size > 1 or trainer.accelerator.is_fsdp2:
+        if trainer.args.world_size > 1 or is_fsdp:
             # As long as DDP's wrapper lives, autograd expects the head to keep its size.
             undo.callback(trainer.accelerator.free_memory)
         undo.callback(_unwrap, trainer, model)
-        yield undo.enter_context(_sharding(trainer)) if trainer.accelerator.is_fsdp2 else None
+        if stays_sharded := is_sharded(model):
+            undo.enter_context(_training_shards(trainer))
+        yield undo.enter_context(_sharding(trainer)) if is_fsdp and not stays_sharded else None
 
 
 def _unwrap(trainer: Trainer, model: Model) -> None:
@@ -44,13 +99,20 @@ def _unwrap(trainer: Trainer, model: Model) -> None:
 
 
 @contextmanager
+def _training_shards(trainer: Trainer) -> Iterator[None]:
+    model, state = trainer.model, trainer.accelerator.gradient_state
+    # Gradients that wait for a step's last batch would be whole.
+    with replaced(state, plugin_kwargs=state.plugin_kwargs | {"sync_each_batch": True}), loading_whole_tensors(model):
+        yield
+    reshard(model)
+
+
+@contextmanager
 def _sharding(trainer: Trainer) -> Iterator[WholeModel]:
     whole = WholeModel(trainer.model)
     given = [list(group["params"]) for group in trainer.optimizer.param_groups] if trainer.optimizer else []
     try:
-        plugin = trainer.accelerator.state.fsdp_plugin
-        names = plugin.transformer_cls_names_to_wrap or _blocks(trainer.model)
-        with replaced(trainer, is_fsdp_enabled=True), replaced(plugin, transformer_cls_names_to_wrap=names):
+        with replaced(trainer, is_fsdp_enabled=True), _sharding_by_blocks(trainer):
             yield whole
         whole.gather()
     finally:
@@ -62,8 +124,10 @@ def _sharding(trainer: Trainer) -> Iterator[WholeModel]:
         whole.restore()
 
 
-def _blocks(model: Model) -> list[str]:
-    """The classes to shard one by one. Accelerate's own choice holds BERT's embeddings, which it then shards twice."""
+def _sharding_by_blocks(trainer: Trainer) -> AbstractContextManager[None]:
+    """Accelerate's own choice of classes to shard one by one holds BERT's embeddings, which it then shards twice."""
+    model, plugin = trainer.model, trainer.accelerator.state.fsdp_plugin
     blocks = [module for module in model.modules() if type(module).__name__ in (model._no_split_modules or ())]
     embeddings = set(model.get_input_embeddings().parameters())
-    return sorted({type(block).__name__ for block in blocks if embeddings.isdisjoint(block.parameters())})
+    names = sorted({type(block).__name__ for block in blocks if embeddings.isdisjoint(block.parameters())})
+    return replaced(plugin, transformer_cls_names_to_wrap=plugin.transformer_cls_names_to_wrap or names)

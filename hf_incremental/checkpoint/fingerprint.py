@@ -95,7 +95,7 @@ class _Weights:
             # It may have gained labels or tokens.
             if entry not in known and name not in self.adapter:
                 found += [(name, _marks(self.tensors[name], length)) for length in lengths if length < _length(entry)]
-        held, holders = defaultdict(set), set()
+        held, holders = defaultdict[str, set[float]](set), set()
         for name, (entry, norm) in found:
             stored = state.norms.get(entry, ())
             close = {one for one in stored if math.isclose(one, norm, rel_tol=_NORM_TOLERANCE, abs_tol=_LEAST_NORM)}

@@ -1,29 +1,48 @@
 """Write a model, its processor and its state as one checkpoint."""
 
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
+from transformers import TrainingArguments
+
+from hf_incremental.backend.distributed import distributed_context
+from hf_incremental.backend.sharding import is_sharded
 from hf_incremental.checkpoint.locate import attached
 from hf_incremental.checkpoint.notes import note_adapter
 from hf_incremental.checkpoint.publish import publish
+from hf_incremental.checkpoint.shards import write_sharded
 from hf_incremental.checkpoint.state_files import check_state, write_state
 from hf_incremental.checkpoint.wrapping import has_adapter, write_adapter
 from hf_incremental.types import Model, Processor
 
 
-def write_model(model: Model, processor: Processor, folder: Path, resumable: bool = False) -> None:
+def saving(model: Model, args: TrainingArguments) -> AbstractContextManager[None]:
+    """Every process takes part in saving a sharded model, and hears if that fails. No other save waits for them."""
+    return distributed_context(args) if is_sharded(model) else nullcontext()
+
+
+def write_model(model: Model, processor: Processor, folder: Path | None, resumable: bool = False) -> None:
+    """A process without a `folder` only hands over any shards that it has."""
+    if not (folder or is_sharded(model)):
+        return
     if has_adapter(model):
         write_adapter(model, folder)
+    elif is_sharded(model):
+        write_sharded(model, folder)
     else:
         # One file, because the commit points to one. `Trainer` resumes only from in-memory tensor names.
         model.save_pretrained(folder, max_shard_size=2**62, save_original_format=not resumable)
-    if processor is not None:
+    if folder and processor is not None:
         processor.save_pretrained(folder)
 
 
-def save_checkpoint(model: Model, processor: Processor, folder: Path) -> None:
+def save_checkpoint(model: Model, processor: Processor, folder: Path | None) -> None:
     state = attached(model)
-    if state:
+    if state and (folder or is_sharded(model)):
         check_state(state, model, "in memory")
+    if folder is None:
+        write_model(model, processor, None)
+        return
 
     def write(stage: Path) -> None:
         write_model(model, processor, stage)

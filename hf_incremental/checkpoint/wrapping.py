@@ -10,6 +10,9 @@ from huggingface_hub import try_to_load_from_cache
 from transformers import PreTrainedConfig
 
 from hf_incremental.architecture import unwrapped
+from hf_incremental.backend.distributed import gathered
+from hf_incremental.backend.overrides import replaced
+from hf_incremental.backend.sharding import reshard
 from hf_incremental.checkpoint.layout import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
@@ -77,16 +80,24 @@ def restore_settings(config: PreTrainedConfig, record: dict[str, Any]) -> None:
             setattr(config, key, record[key])
 
 
-def write_adapter(model: Model, folder: Path) -> None:
+def write_adapter(model: Model, folder: Path | None) -> None:
     """The adapter's two files, at the top of `folder` whatever the adapter is called."""
     if len(model.peft_config) > 1:
         raise CheckpointError(
             f"A checkpoint holds one adapter, and this model has {sorted(model.peft_config)}. Delete or merge the rest."
         )
-    folder.mkdir(parents=True, exist_ok=True)
+    if folder:
+        folder.mkdir(parents=True, exist_ok=True)
     # PEFT also writes a model card, with local paths in it, over any that is there.
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
-        model.save_pretrained(scratch, **({"save_embedding_layers": True} if _was_resized(model) else {}))
+        options = {"save_embedding_layers": True} if _was_resized(model) else {}
+        reshard(model)
+        # PEFT gathers any shards of the adapter, for which a process that has failed would never come.
+        gathered(None)
+        with replaced(model.config, distributed_config=None):
+            model.save_pretrained(scratch, is_main_process=bool(folder), **options)
+        if folder is None:
+            return
         written = next(Path(scratch).rglob(ADAPTER_CONFIG))
         written.with_name(ADAPTER_WEIGHTS).replace(folder / ADAPTER_WEIGHTS)
         settings = read_json(written)
@@ -108,4 +119,4 @@ def _was_resized(model: Model) -> bool:
 
 def _record(model: Model) -> dict[str, Any]:
     kept = {key: getattr(model.config, key, None) for key in (STATE_ID, "problem_type", "pad_token_id", "vocab_size")}
-    return kept | {"architecture": type(unwrapped(model)).__name__, "labels": model_labels(model)}
+    return kept | {"architecture": type(unwrapped(model)).__name__.removeprefix("FSDP"), "labels": model_labels(model)}

@@ -18,6 +18,7 @@ from transformers import (
 )
 
 from hf_incremental.checkpoint.locate import attached, learned_labels
+from hf_incremental.checkpoint.save import save_checkpoint, saving
 from hf_incremental.cli.arguments import filled
 from hf_incremental.cli.data import read_rows, read_unlabeled
 from hf_incremental.cli.destination import Destination
@@ -73,13 +74,14 @@ class CommandTrainer(IncrementalTrainer):
 
     def deliver(self, results: TextIO) -> None:
         """Save, push if that was asked for, and say what was done."""
-        if not self.args.should_save:
-            return
-        self._destination.save(self.model, self.processing_class)
+        with saving(self.model, self.args):
+            if not self.args.should_save:
+                save_checkpoint(self.model, self.processing_class, None)
+                return
+            self._destination.save(self.model, self.processing_class)
         print(summary(self.history, isinstance(self.model, SSFNModel), self._destination.path), file=results)
         if self.args.push_to_hub:
-            self.args.output_dir = str(self._destination.path)
-            self.push_to_hub()
+            self._push(self._destination.path)
             print(f"Pushed to {self.hub_model_id}", file=results)
 
 

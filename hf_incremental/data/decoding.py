@@ -12,13 +12,10 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 from torch import Tensor
-from tqdm.auto import tqdm
 from transformers import Cache
 
 from hf_incremental.architecture import input_names
-from hf_incremental.backend.distributed import all_shares, own_share
-from hf_incremental.backend.fast_path import fast_inference
-from hf_incremental.data.inference import Inference, evaluating, on_device
+from hf_incremental.data.inference import Inference, on_device
 from hf_incremental.data.padding import IGNORED, MASK, Batch, Padding
 from hf_incremental.types import Model
 
@@ -90,20 +87,20 @@ class Transcript:
 Script = tuple[Transcript, Callable[[Transcript], Writing[object]]]
 
 
-@torch.no_grad()
 def decoded(inference: Inference, groups: Sequence[Sequence[Script]], description: str | None) -> list[Transcript]:
     """The transcripts, once their scripts have run. Those of a group should begin alike, since they share batches."""
-    model, progress, batches = inference.model, inference.progress(description), []
+    batches = []
     for group in filter(None, groups):
         # Scripts add about so many tokens.
         rows = CACHE_TOKENS // (max(len(one.source or one.tokens) for one, _ in group) + 64)
         size = max(1, min(rows, MAX_ROWS, ROWS_PER_EXAMPLE * (inference.max_rows or MAX_ROWS)))
         batches += [group[start : start + size] for start in range(0, len(group), size)]
-    own = list(own_share(batches))
-    with inference.autocast(), evaluating(model), fast_inference(model):
-        for batch in tqdm(own, progress, disable=not (progress and own), leave=False):
-            _decode(model, batch)
-    return [one for batch in all_shares([one for one, _ in batch] for batch in own) for one in batch]
+
+    def written(batch: Sequence[Script]) -> list[Transcript]:
+        _decode(inference.model, batch)
+        return [one for one, _ in batch]
+
+    return [one for batch in inference.generate(batches, written, description) for one in batch]
 
 
 def _decode(model: Model, scripts: Sequence[Script]) -> None:

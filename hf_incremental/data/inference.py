@@ -1,8 +1,9 @@
 """The inference loop. Features, predictions and Fisher values all come through here."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import TypeVar
 
 import numpy as np
@@ -10,13 +11,16 @@ import torch
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
-from hf_incremental.backend.distributed import gathered, own_share
+from hf_incremental.backend.distributed import all_shares, alone, gathered, own_share, process_count
 from hf_incremental.backend.fast_path import fast_inference
+from hf_incremental.backend.lockstep import in_step
 from hf_incremental.backend.quantisation import keep_differentiable
+from hf_incremental.backend.sharding import is_sharded
 from hf_incremental.data.inputs import Batchable
 from hf_incremental.data.padding import Batch
 from hf_incremental.types import Model
 
+B = TypeVar("B")
 T = TypeVar("T")
 # On a CPU, larger batches only add padding and leave the cache.
 _BATCH_TOKENS = {"cpu": 1024}
@@ -105,9 +109,35 @@ class Inference:
     ) -> None:
         """Hand this process's batches and their positions to `take`, which runs the model."""
         model, progress = self.model, self.progress(description)
-        with self.autocast(), fast_inference(model):
+        takes_turns = is_sharded(model) and process_count() > 1 and len(inputs)
+        with self._running(inputs.batch([int(inputs.lengths.argmin())]) if takes_turns else None):
             for positions, batch in inference_batches(model, inputs, None, self.max_rows, progress, shared=True):
                 take(positions, batch)
+
+    @torch.no_grad()
+    def generate(self, batches: Sequence[B], write: Callable[[B], T], description: str) -> list[T]:
+        """What `write` makes of each batch, in any number of passes over text. The processes take turns."""
+        model, progress = self.model, self.progress(description)
+        names = ["input_ids", *["decoder_input_ids"] * model.config.is_encoder_decoder]
+        idle = dict.fromkeys(names, torch.zeros(1, 1, dtype=torch.long)) if is_sharded(model) else None
+
+        def written() -> list[T]:
+            own = list(own_share(batches))
+            with self._running(idle):
+                found = [write(batch) for batch in tqdm(own, progress, disable=not (progress and own), leave=False)]
+            return all_shares(found)
+
+        # Its encoder runs apart from its decoder, so no one pass could keep an idle process in step with both.
+        return alone(written) if idle and model.config.is_encoder_decoder else written()
+
+    @contextmanager
+    def _running(self, idle: Batch | None) -> Iterator[None]:
+        """`idle` is what a process runs while the others still need its shards."""
+        model = self.model
+        with self.autocast(), evaluating(model), fast_inference(model), ExitStack() as stack:
+            if idle:
+                stack.enter_context(in_step(model, partial(model, **on_device(idle, next(model.parameters())))))
+            yield
 
     def map(
         self, inputs: Batchable, results_of: Callable[[Batch], Iterable[T]], description: str | None = None

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from hf_incremental.architecture import input_names
+from hf_incremental.backend.sharding import recover
 from hf_incremental.data.inference import evaluating, on_device
 from hf_incremental.data.padding import IGNORED, MASK, Batch
 from hf_incremental.types import Model
@@ -98,6 +99,7 @@ def _follows_mask(model: Model) -> bool:
         with evaluating(model):
             plain, ours, wrong = (target_logits(model, one).float() for one in (batch, packed, unmasked))
     except Exception:  # A model that cannot take such a mask may raise anything.
+        recover(model)
         return False
     # Rounding leaves far less of a difference.
     return bool((ours - plain).norm() < 0.05 * (wrong - plain).norm())

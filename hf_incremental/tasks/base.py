@@ -52,6 +52,8 @@ class TaskType(Objective):
     sorts_batches: ClassVar[bool] = False
     """Whether training batches may hold examples of one length. A regression or a tagger learns worse from those."""
     retires_labels: ClassVar[bool] = False
+    stays_sharded: ClassVar[bool] = False
+    """Whether all of a task works on FSDP2's shards. If not, the model is sharded for the training loop alone."""
     target_column: ClassVar[str | None] = None
     """The one that every stored example must have."""
     targets_follow_tokens: ClassVar[bool] = False

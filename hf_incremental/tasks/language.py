@@ -43,7 +43,7 @@ FIRST_STRENGTH = 0.1
 
 
 class LanguageTask(TaskType):
-    protects_weights = targets_follow_tokens = True
+    protects_weights = targets_follow_tokens = stays_sharded = True
     target_column = "labels"
     decoder: ClassVar[str | None] = "text"
     file_target: ClassVar[Target] = "text"

@@ -4,8 +4,11 @@ import hashlib
 import json
 from dataclasses import replace
 
+from torch.distributed.tensor import DTensor
+
 from hf_incremental.architecture import is_ssfn
 from hf_incremental.backend.distributed import copy_from_main, from_main, gathered, process_count
+from hf_incremental.backend.sharding import reshard
 from hf_incremental.checkpoint.locate import attached, learned_labels
 from hf_incremental.data.examples import Examples
 from hf_incremental.data.labels import model_labels
@@ -18,11 +21,12 @@ from hf_incremental.types import Model
 
 def same_weights(model: Model) -> None:
     """Give every process the main one's. Without a seed, each has drawn its own head or adapter."""
+    reshard(model)
     if process_count() == 1:
         return
     has_head = task_type(model).has_head and not is_ssfn(model)
     learned = set(from_main(learned_labels(model, attached(model)))) if has_head else set()
-    copy_from_main([*model.parameters(), *model.buffers()])
+    copy_from_main(values for values in (*model.parameters(), *model.buffers()) if not isinstance(values, DTensor))
     if has_head and not attached(model):
         note_untrained(model, [label for label in model_labels(model) if label not in learned])
 

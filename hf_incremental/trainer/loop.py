@@ -14,7 +14,7 @@ from transformers import DefaultFlowCallback, Trainer, TrainerCallback, TrainerC
 from hf_incremental.backend.distributed import distributed_context, gathered
 from hf_incremental.backend.fast_path import FastPath
 from hf_incremental.backend.overrides import replaced
-from hf_incremental.backend.sharding import WholeModel
+from hf_incremental.backend.sharding import WholeModel, is_sharded
 from hf_incremental.backend.wrapping import wrapping
 from hf_incremental.data import Batch, evaluating, on_device
 from hf_incremental.data.examples import SampledExamples
@@ -49,6 +49,7 @@ class Loop(TrainerCallback):
         self._finite, self._undo, self._is_final = torch.tensor(True), ExitStack(), False
         self.whole: WholeModel | None = None
         self.penalties = Penalties(task)
+        self._is_sharded = trainer.accelerator.is_fsdp2 or is_sharded(task.context.model)
         # These wrap the model only once the loop has begun.
         is_wrapped = trainer.args.torch_compile or trainer.accelerator.is_fsdp2
         self.fast_path: Callable[[], AbstractContextManager[None]]
@@ -205,7 +206,7 @@ class Loop(TrainerCallback):
     def _backward(self, loss_of: Callable[[nn.Module], Tensor]) -> None:
         """The step's last batch also reduces these gradients over the processes. FSDP would hold them whole."""
         trainer, model = self._trainer, self._trainer.model_wrapped
-        with nullcontext() if trainer.is_fsdp_enabled else trainer.accelerator.no_sync(model), self.fast_path():
+        with nullcontext() if self._is_sharded else trainer.accelerator.no_sync(model), self.fast_path():
             trainer.accelerator.backward(loss_of(model.train()))
 
     def _optimizer_mode(self, mode: str) -> None:

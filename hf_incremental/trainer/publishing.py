@@ -2,7 +2,6 @@
 
 import os
 from concurrent.futures import Future
-from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,7 +14,7 @@ from hf_incremental.checkpoint.layout import FOLDER
 from hf_incremental.checkpoint.lineage import lineage_of
 from hf_incremental.checkpoint.locate import attached
 from hf_incremental.checkpoint.reporting import reported
-from hf_incremental.checkpoint.save import save_checkpoint, write_model
+from hf_incremental.checkpoint.save import save_checkpoint, saving, write_model
 from hf_incremental.config import IncrementalConfig
 from hf_incremental.errors import IncrementalError
 from hf_incremental.hub.card import model_card
@@ -43,21 +42,20 @@ class Publishing(TrainerPart):
             output_dir: By default that of the `TrainingArguments`.
         """
         folder = Path(self.args.output_dir if output_dir is None else output_dir)
+        own_folder = folder if self.args.should_save else None
         if self.is_in_train:
             # A callback's save at the end, or over a checkpoint, waits until there is a state to go with the weights.
             if not _internal_call and (self.control.should_training_stop or (folder / FOLDER).exists()):
                 self._deferred_saves.add(folder)
                 return
-            with self._loop.whole.meanwhile() if self._loop and self._loop.whole else nullcontext():
-                if self.args.should_save:
-                    write_model(self.model, self._processor, folder, resumable=True)
+            with self._loop.whole.meanwhile() if self._loop and self._loop.whole else saving(self.model, self.args):
+                write_model(self.model, self._processor, own_folder, resumable=True)
             return
         if self._task:
             self._finish()
-        if not self.args.should_save:
-            return
-        save_checkpoint(self.model, self._processor, folder)
-        if self.args.push_to_hub and not _internal_call:
+        with saving(self.model, self.args):
+            save_checkpoint(self.model, self._processor, own_folder)
+        if own_folder and self.args.push_to_hub and not _internal_call:
             self._push(folder)
 
     def init_hf_repo(self, token: str | None = None, private: bool | None = None) -> None:

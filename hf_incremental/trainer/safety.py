@@ -9,6 +9,7 @@ from transformers import Trainer, TrainingArguments
 from transformers.trainer_utils import get_last_checkpoint
 
 from hf_incremental.architecture import is_ssfn
+from hf_incremental.backend.sharding import local, recover, reshard
 from hf_incremental.checkpoint.fingerprint import ADAPTER
 from hf_incremental.checkpoint.layout import STATE_ID, read_config
 from hf_incremental.checkpoint.locate import attached
@@ -73,15 +74,16 @@ def check_resumable(checkpoint: str | bool | None, output_dir: str, model: Model
 
 
 class Snapshot:
-    """A copy, on the CPU, of all that a task can change."""
+    """A copy, on the CPU, of all that a task can change. Of a sharded model, it has this process's part."""
 
     def __init__(self, model: Model) -> None:
         self._model, self._config = model, copy.deepcopy(vars(model.config))
+        reshard(model)
         frozen = {
             name for name, parameter in model.named_parameters(remove_duplicate=False) if not parameter.requires_grad
         }
         changing = {} if is_ssfn(model) else model.state_dict()
-        self._values = {name: value.to("cpu", copy=True) for name, value in changing.items() if name not in frozen}
+        self._values = {name: local(one).to("cpu", copy=True) for name, one in changing.items() if name not in frozen}
         self._head = (model_labels(model), *head_values(model)) if changing and task_type(model).has_head else None
         self._ssfn_head = getattr(model, "ssfn_head", None)
 
@@ -90,7 +92,10 @@ class Snapshot:
             set_head(self._model, *self._head)
         if is_ssfn(self._model):
             self._model.ssfn_head = self._ssfn_head
-        self._model.load_state_dict(self._values, strict=False)
+        recover(self._model)
+        for name, values in self._model.state_dict().items():
+            if name in self._values:
+                local(values).copy_(self._values[name])
         vars(self._model.config).clear()
         vars(self._model.config).update(self._config)
         record_in_adapter(self._model)

@@ -5,8 +5,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from typing import cast
 
+from torch.distributed.tensor import DTensor
+
 from hf_incremental.architecture import is_ssfn
 from hf_incremental.backend.distributed import copy_from_main
+from hf_incremental.backend.sharding import local
 from hf_incremental.checkpoint.fingerprint import fingerprinted
 from hf_incremental.checkpoint.locate import attach, learned_labels
 from hf_incremental.data.examples import Examples
@@ -76,12 +79,12 @@ class Task:
             strategy.finalize_model(self.context)
         if self.uses("finalize_model"):
             # Processors of different kinds may round differently.
-            copy_from_main(self.context.model.parameters())
+            copy_from_main(one for one in self.context.model.parameters() if not isinstance(one, DTensor))
 
     def finish(self) -> dict[str, float]:
         """Give the trained model its state, and return the task's metrics."""
         model = self.context.model
-        if not all(parameter.sum().isfinite() or parameter.isfinite().all() for parameter in model.parameters()):
+        if not all(part.sum().isfinite() or part.isfinite().all() for part in map(local, model.parameters())):
             raise IncrementalError("Training has left NaN or infinite weights, so the task was not learned.")
         # Batch norms have seen different examples, and a node may lack the best checkpoint.
         same_weights(model)

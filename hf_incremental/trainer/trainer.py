@@ -28,7 +28,8 @@ from hf_incremental.architecture import has_been_trained, is_ssfn, unwrapped
 from hf_incremental.backend.distributed import distributed_context, from_main
 from hf_incremental.backend.launches import use_one_gpu
 from hf_incremental.backend.quantisation import keep_differentiable
-from hf_incremental.backend.wrapping import refuse_unsupported_wrappers
+from hf_incremental.backend.sharding import is_sharded
+from hf_incremental.backend.wrapping import place, refuse_unsupported_wrappers
 from hf_incremental.checkpoint.fingerprint import matches
 from hf_incremental.checkpoint.foreign_heads import foreign_head
 from hf_incremental.checkpoint.layout import STATE_ID
@@ -64,7 +65,6 @@ class IncrementalTrainerMixin(Publishing, Loading, Evaluating):
         ...     pass
     """
 
-    is_fsdp_enabled: bool
     control: TrainerControl
     _optimizers: Optimizers | None = None
     _request: tuple[int, IncrementalConfig] | None = None
@@ -86,10 +86,7 @@ class IncrementalTrainerMixin(Publishing, Loading, Evaluating):
         self._train_batch_size = self.args.train_batch_size
         refuse_unsupported_wrappers(self)
         check_supported(self.model)
-        if self.is_fsdp_enabled:
-            # Only the training loop shards the model. `evaluate` would do so for good.
-            self.is_fsdp_enabled = False
-            self.model.to(self.args.device)
+        place(self, self._task_type.stays_sharded)
         if not self.args.should_log:
             logging.getLogger("hf_incremental").setLevel(logging.ERROR)
         self._find_state()
@@ -122,7 +119,9 @@ class IncrementalTrainerMixin(Publishing, Loading, Evaluating):
         """
         if self.model_init is not None:
             set_seed(self.args.seed)
-            self.model, self._task = self.call_model_init(trial).to(self.args.device), None
+            self.model, self._task = self.call_model_init(trial), None
+            place(self, self._task_type.stays_sharded)
+            self.model = self.model if is_sharded(self.model) else self.model.to(self.args.device)
             self._find_state()
         start, request = time.time(), (id(self.train_dataset), replace(self.incremental))
         if self._task and self._request != request:
@@ -298,7 +297,7 @@ class IncrementalTrainerMixin(Publishing, Loading, Evaluating):
             yield
         except BaseException as error:
             # An interrupted task stays open, for `train` to go on with or `save_model` to consolidate. Not so on many
-            # processes, which stop at different steps, or with shards, which are lost.
+            # processes, which stop at different steps, or under FSDP2.
             is_plain = self.args.world_size == 1 and not self.accelerator.is_fsdp2
             if not (self._task and self._task.is_ready and isinstance(error, KeyboardInterrupt) and is_plain):
                 self._abandon()

@@ -7,43 +7,18 @@ import sys
 from pathlib import Path
 
 import torch
-from accelerate import PartialState
-from accelerate.utils import DistributedType, FullyShardedDataParallelPlugin
-from torch.distributed.tensor import DTensor
 from transformers import TrainerCallback
 
-from hf_incremental import IncrementalError, IncrementalTrainer, compute_fisher
+from hf_incremental import IncrementalError, compute_fisher
 from hf_incremental.cli import main
 from tests import tiny
-from tests.distributed.scenarios import NO_DROPOUT, SCENARIOS, Place, outcome, vetoed
+from tests.distributed.scenarios import NO_DROPOUT, SCENARIOS, Place, Sharding, outcome, vetoed
 from tests.tiny import FIRST, SECOND
 
 SHARDED = ["classifier", "hard_shutoff", "own_loss_and_ewc", "causal_lm", "lora", "resumed"]
 if torch.__version__ < "2.7":
     # Its FSDP2 does not run on a CPU.
     SHARDED = []
-
-
-class Sharding(IncrementalTrainer):
-    """Accelerate turns FSDP on only for accelerators, but all of it works on a mesh of CPUs."""
-
-    def create_accelerator_and_postprocess(self):
-        super().create_accelerator_and_postprocess()
-        state, self.is_fsdp_enabled = self.accelerator.state, True
-        state.distributed_type = PartialState().distributed_type = DistributedType.FSDP
-        state.fsdp_plugin = FullyShardedDataParallelPlugin(
-            fsdp_version=2,
-            auto_wrap_policy="transformer_based_wrap",
-            cpu_ram_efficient_loading=False,
-            state_dict_type="FULL_STATE_DICT",
-        )
-
-    def training_step(self, model, *args, **kwargs):
-        assert any(isinstance(parameter, DTensor) for parameter in model.parameters())
-        if shutoff := next((one.callback for one in self._task.strategies if hasattr(one, "callback")), None):
-            held = sum(window.mask.numel() for weights, *_ in shutoff._held for window in weights._windows)
-            assert held < 0.8 * sum(parameter.numel() for parameter in model.parameters())
-        return super().training_step(model, *args, **kwargs)
 
 
 def continued(place, start):

@@ -10,10 +10,14 @@ from pathlib import Path
 import peft
 import torch
 import transformers
+from accelerate import PartialState
+from accelerate.utils import DistributedType, FullyShardedDataParallelPlugin
 from datasets import Dataset
+from torch.distributed.tensor import DTensor
 from transformers import Trainer
 
 from hf_incremental import FisherShutoffCallback, IncrementalTrainer, attach_ssfn_head, compute_fisher
+from hf_incremental.backend.sharding import whole
 from hf_incremental.checkpoint.locate import attached
 from hf_incremental.strategies.fisher.importance import Importance
 from tests import tiny
@@ -31,6 +35,30 @@ SCENARIOS = {}
 def scenario(function):
     SCENARIOS[function.__name__] = function
     return function
+
+
+class Sharding(IncrementalTrainer):
+    """Accelerate turns FSDP on only for accelerators, but all of it works on a mesh of CPUs."""
+
+    loads_on_main = False
+
+    def create_accelerator_and_postprocess(self):
+        super().create_accelerator_and_postprocess()
+        state, self.is_fsdp_enabled = self.accelerator.state, True
+        state.distributed_type = PartialState().distributed_type = DistributedType.FSDP
+        state.fsdp_plugin = FullyShardedDataParallelPlugin(
+            fsdp_version=2,
+            auto_wrap_policy="transformer_based_wrap",
+            cpu_ram_efficient_loading=self.loads_on_main,
+            state_dict_type="FULL_STATE_DICT",
+        )
+
+    def training_step(self, model, *args, **kwargs):
+        assert any(isinstance(parameter, DTensor) for parameter in model.parameters())
+        if shutoff := next((one.callback for one in self._task.strategies if hasattr(one, "callback")), None):
+            held = sum(window.mask.numel() for weights, *_ in shutoff._held for window in weights._windows)
+            assert held < 0.8 * sum(parameter.numel() for parameter in model.parameters())
+        return super().training_step(model, *args, **kwargs)
 
 
 @dataclass
@@ -56,7 +84,7 @@ class Place:
 def outcome(model):
     state = attached(model)
     return {
-        "weights": {name: values.cpu().clone() for name, values in model.state_dict().items()},
+        "weights": {name: whole(values).cpu().clone() for name, values in model.state_dict().items()},
         "importance": dict(Importance(state.importance)),
         "statistics": state.statistics,
         "labels": state.labels,
@@ -165,7 +193,7 @@ def resumed(place):
             model, texts(SECOND, count=13), options=options, optim="adamw_torch", learning_rate=1e-3, **args
         )
         trainer.train(checkpoint)
-    torch.testing.assert_close(*(model.state_dict() for model in models), atol=1e-6, rtol=0)
+    torch.testing.assert_close(*(outcome(model)["weights"] for model in models), atol=1e-6, rtol=0)
     return {"replay": sorted(attached(models[1]).replay["task"])}
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from hf_incremental.backend.private import foreach
-from hf_incremental.backend.sharding import local, part_for
+from hf_incremental.backend.sharding import local, part_for, reshard
 from hf_incremental.strategies.fisher.importance import fitted_to
 
 # λ times the mean importance, before any adaptation. Importance itself varies by orders of magnitude between models.
@@ -21,13 +21,13 @@ class ElasticPenalty:
 
     def __init__(self, model: nn.Module, importance: Mapping[str, Tensor], strength: float | None = None) -> None:
         self._model = model
-        self._terms = {
-            name: (weights.detach().to("cpu", copy=True), values)
-            for name, weights, values in fitted_to(model, importance)
-        }
+        self._terms: dict[str, tuple[Tensor, Tensor]] = {}
         self._groups: list[list[Any]] = []
-        total = sum(float(values.sum()) for _, values in self._terms.values())
-        weights = sum(values.numel() for _, values in self._terms.values())
+        total, weights = 0.0, 0
+        reshard(model)
+        for name, parameter, values in fitted_to(model, importance):
+            self._terms[name] = local(parameter).to("cpu", copy=True), part_for(parameter, values).cpu()
+            total, weights = total + float(values.sum()), weights + values.numel()
         self.strength = START * weights / (total or 1.0) if strength is None else strength
         """λ."""
 

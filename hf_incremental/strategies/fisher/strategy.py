@@ -1,10 +1,11 @@
 """Measure each task's importance, and add it to that of the earlier ones."""
 
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Mapping
 from contextlib import nullcontext
 
 from torch import Tensor
 
+from hf_incremental.backend.sharding import is_sharded
 from hf_incremental.data.examples import Examples
 from hf_incremental.data.sampling import shuffled
 from hf_incremental.errors import IncrementalError
@@ -13,6 +14,7 @@ from hf_incremental.strategies.base import Strategy
 from hf_incremental.strategies.context import TaskContext
 from hf_incremental.strategies.fisher.diagonal import fisher_of
 from hf_incremental.strategies.fisher.importance import Importance
+from hf_incremental.strategies.fisher.sharded import ShardedFisher
 
 MIN_ROWS, MAX_ROWS = 16, 256
 # Importance that no protection has asked for is only stored, and should cost little beside the task.
@@ -67,7 +69,7 @@ class FisherInformation(Strategy):
         names = {name for name, parameter in context.model.named_parameters() if parameter.requires_grad}
         return (self._earlier or Importance({})).only(names)
 
-    def _fisher(self, context: TaskContext, examples: Examples) -> dict[str, Tensor]:
+    def _fisher(self, context: TaskContext, examples: Examples) -> Mapping[str, Tensor]:
         args, inference, order = context.args, context.inference, shuffled(len(examples), context.args.seed)[:MAX_ROWS]
         if not order:
             return {}
@@ -80,7 +82,10 @@ class FisherInformation(Strategy):
         # Without a loss scale, float16 would round small gradients to zero.
         with nullcontext() if args.fp16 else inference.autocast():
             progress = inference.progress("Computing Fisher information")
-            return fisher_of(examples, order[: max(MIN_ROWS, count)], args.per_device_train_batch_size, progress)
+            positions = order[: max(MIN_ROWS, count)]
+            if is_sharded(context.model):
+                return ShardedFisher(examples, positions, progress)
+            return fisher_of(examples, positions, args.per_device_train_batch_size, progress)
 
 
 class FisherOfConversations(FisherInformation):

@@ -4,15 +4,13 @@ Each example has random numbers of its own, so the result depends neither on the
 """
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
-from tqdm.auto import tqdm
 from transformers import GenerationConfig, LogitsProcessorList
 
-from hf_incremental.backend.distributed import all_shares, own_share
-from hf_incremental.backend.fast_path import fast_inference
-from hf_incremental.data import Batch, Inference, evaluating
+from hf_incremental.data import Batch, Inference
 from hf_incremental.data.padding import IGNORED, Padding
 from hf_incremental.types import Model, Processor
 
@@ -25,17 +23,14 @@ Sampler = Callable[[Model, Processor, Tensor], list[Batch]]
 """Its tensor holds three uniform random numbers for each example and token: (3, examples, length)."""
 
 
-@torch.no_grad()
 def generated(
     inference: Inference, sample: Sampler, tokenizer: Processor, count: int, length: int, seed: int
 ) -> list[Batch]:
     """From the model's whole distribution. A cut or sharpened one would leave the rest of it unprotected."""
-    model, progress = inference.model, inference.progress("Generating replay data")
     draws = torch.rand(3, count, length, generator=torch.Generator().manual_seed(seed))
-    parts = list(own_share(draws.split(min(BATCH_ROWS, inference.max_rows or BATCH_ROWS), 1)))
-    with inference.autocast(), evaluating(model), fast_inference(model):
-        batches = [sample(model, tokenizer, part) for part in tqdm(parts, progress, disable=not progress, leave=False)]
-    return [row for batch in all_shares(batches) for row in batch]
+    parts = draws.split(min(BATCH_ROWS, inference.max_rows or BATCH_ROWS), 1)
+    batches = inference.generate(parts, partial(sample, inference.model, tokenizer), "Generating replay data")
+    return [row for batch in batches for row in batch]
 
 
 def random_texts(model: Model, tokenizer: Processor | None, count: int, seed: int) -> list[Batch]:
@@ -102,9 +97,9 @@ def _sampled(model: Model, inputs: Batch, draws: Tensor, least: int) -> list[Ten
         max_new_tokens=draws.shape[1], pad_token_id=own.pad_token_id or 0, use_cache=True, **plain
     )
     inputs = {key: value.to(model.device) for key, value in inputs.items()}
-    rows = model.generate(**inputs, generation_config=settings, logits_processor=LogitsProcessorList([choose]))[
-        :, 1:
-    ].cpu()
+    # `Inference` keeps the processes of a sharded model in step.
+    options = {"generation_config": settings, "logits_processor": LogitsProcessorList([choose]), "synced_gpus": False}
+    rows = model.generate(**inputs, **options)[:, 1:].cpu()
     is_end = torch.isin(rows, ends).int()
     return [row[before == 0] for row, before in zip(rows, is_end.cumsum(1) - is_end, strict=True)]
 

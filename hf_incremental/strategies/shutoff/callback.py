@@ -13,7 +13,7 @@ from transformers import TrainerCallback, TrainerControl, TrainerState, Training
 
 from hf_incremental.backend.launches import refuse_other_launches
 from hf_incremental.backend.overrides import replaced
-from hf_incremental.backend.sharding import local, part_for, reshard
+from hf_incremental.backend.sharding import is_sharded, local, part_for, reshard
 from hf_incremental.config import DEFAULT_ALPHA, DEFAULT_SHARE, IncrementalConfig
 from hf_incremental.strategies.fisher.importance import Ranking, fitted_to
 from hf_incremental.strategies.shutoff.activations import WATCHED, Activations, readers_of
@@ -54,10 +54,10 @@ class FisherShutoffCallback(TrainerCallback):
         self.hard = IncrementalConfig(shutoff_share=share, shutoff_mode=mode, alpha=alpha).hard_shutoff
         self.alpha = alpha
         self._model, self._ranking = model, Ranking(importance)
-        self._anchors = {
-            name: weights.detach().to("cpu", copy=True) for name, weights, _ in fitted_to(model, self._ranking.codes)
-        }
-        self._shapes = {name: anchor.shape for name, anchor in self._anchors.items()}
+        reshard(model)
+        fitted = {name: weights for name, weights, _ in fitted_to(model, self._ranking.codes)}
+        self._anchors = {name: local(weights).to("cpu", copy=True) for name, weights in fitted.items()}
+        self._shapes = {name: weights.shape for name, weights in fitted.items()}
         self._hooks = ExitStack()
         self._held: list[tuple[HeldWeights, list[nn.Parameter], Tensor]] = []
         self._activations: Activations | None = None
@@ -98,7 +98,8 @@ class FisherShutoffCallback(TrainerCallback):
         """For a trainer that enters this before it wraps the model, and calls `zero_gradients` before it clips. A pass
         that `is_idle` does not enter β."""
         with replaced(self, _is_driven=True, _is_idle=is_idle), ExitStack() as undo:
-            if share_is_fixed:
+            # Once it has run, FSDP goes on computing the gradients that it did then.
+            if share_is_fixed and not is_sharded(self._model):
                 self._freeze(undo)
             undo.callback(self.detach)
             yield
