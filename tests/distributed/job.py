@@ -12,6 +12,7 @@ from transformers import TrainerCallback
 from hf_incremental import IncrementalError, compute_fisher
 from hf_incremental.cli import main
 from tests import tiny
+from tests.distributed import sharded
 from tests.distributed.scenarios import NO_DROPOUT, SCENARIOS, Place, Sharding, outcome, vetoed
 from tests.tiny import FIRST, SECOND
 
@@ -78,6 +79,8 @@ def run(folder, start):
         found[name] = scenario(own(name))
     for name in SHARDED:
         found[f"sharded {name}"] = SCENARIOS[name](own(name, cls=Sharding))
+    for name, scenario in (sharded.SCENARIOS | {"failures": sharded.failures, "memory": sharded.memory}).items():
+        found[name] = scenario(Place(folder / "shared" / name, 2), folder / "models")
     found["continued"] = continued(own("continued"), start)
     found["command"] = command(folder / f"command{rank}", start, 4)
     found["unseeded"] = unseeded(own("unseeded"), rank)

@@ -1,6 +1,9 @@
 """Language models that are sharded from their loading on. One process runs the same on a whole model."""
 
+import copy
 import ctypes
+import platform
+import shutil
 import threading
 from contextlib import contextmanager
 from functools import partial
@@ -24,7 +27,7 @@ SIZES = {
     "t5": {"dropout_rate": 0, "max_position_embeddings": 12},
     "small": {"num_hidden_layers": 2, "max_position_embeddings": 12},
     # Its weights stand out from all else in memory.
-    "large": {"num_hidden_layers": 12, "hidden_size": 256, "intermediate_size": 512, "max_position_embeddings": 4},
+    "large": {"num_hidden_layers": 16, "hidden_size": 256, "intermediate_size": 512, "max_position_embeddings": 4},
 }
 
 
@@ -33,8 +36,9 @@ def scenario(function):
     return function
 
 
-def write_models(folder):
+def write_models(folder, chat_model):
     """They pass for trained ones, and so generate rows."""
+    shutil.copytree(chat_model, folder / "chat")
     for name, sizes in SIZES.items():
         model = language_model("t5" if name == "t5" else "llama", tie_word_embeddings=name != "large", **sizes)
         torch.nn.init.normal_(next(one for one in model.parameters() if one.ndim == 1), 1, 0.1)
@@ -69,10 +73,18 @@ def chat(place, model, topics, **args):
     return trainer
 
 
+def chat_outcome(model):
+    """To the tiny vocabulary many requests are the same, and rounding decides which of those is named the worst."""
+    found = copy.deepcopy(outcome(model))
+    for drift in (task["drift"] for task in found["tasks"]):
+        drift["worst"] = [one["divergence"] for one in drift.get("worst", ())]
+    return found
+
+
 @scenario
 def chat_in_full(place, models):
     chat(place, model := load(place, models / "chat"), tiny_chat.NEW, batch=4).save_model(place.folder / "saved")
-    return outcome(model)
+    return chat_outcome(model)
 
 
 @scenario
@@ -82,7 +94,7 @@ def chat_with_an_adapter(place, models):
     chat(place, model, tiny_chat.NEW, gradient_accumulation_steps=2).save_model(place.folder / "one")
     model = load_adapter(place.folder / "one", dtype=torch.float32, **sharding(place))
     chat(place, model, tiny_chat.NEWER).save_model(place.folder / "saved")
-    return outcome(model)
+    return chat_outcome(model)
 
 
 @scenario
@@ -159,7 +171,7 @@ class _Heap(ctypes.Structure):
 
 @contextmanager
 def heap_peak(found, name):
-    """The most bytes that the C library has handed out, beyond those at the start. It is read every 2 ms."""
+    """The most bytes that the C library has handed out, beyond those at the start. It is read every 10 ms."""
     read, done = ctypes.PyDLL(None).mallinfo2, threading.Event()
     read.restype = _Heap
 
@@ -168,7 +180,7 @@ def heap_peak(found, name):
         return heap.used + heap.mapped
 
     def watch():
-        while not done.wait(2e-3):
+        while not done.wait(0.01):
             found[name] = max(found[name], in_use() - start)
 
     found[name], start = 0, in_use()
@@ -182,6 +194,8 @@ def heap_peak(found, name):
 
 def memory(place, models):
     """Peaks as shares of the weights. The last step shows that the measure would see a whole model."""
+    if platform.libc_ver()[0] != "glibc":
+        return None
     found, config, args = {}, {"generated_rows": 2, "protect": "none"}, {"count": 1, "batch": 2, "max_steps": 1}
     with heap_peak(found, "all of a task with LoRA"):
         model = with_lora(load(place, models / "large"))

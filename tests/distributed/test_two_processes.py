@@ -9,11 +9,14 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
 from filelock import FileLock
 
+from hf_incremental.checkpoint.adapters import is_adapter, load_adapter
+from hf_incremental.checkpoint.layout import ADAPTER_CONFIG, read_config, read_json
 from hf_incremental.checkpoint.locate import attach, find_state
 from tests import tiny
-from tests.distributed import job
+from tests.distributed import job, sharded
 from tests.distributed.scenarios import NO_DROPOUT, SCENARIOS, Place, assert_same, outcome
 
 LOOPBACK = dict.fromkeys(["GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"], socket.if_nameindex()[0][1])
@@ -52,6 +55,7 @@ def folder(tmp_path_factory, request):
     with FileLock(f"{folder}.lock"):
         if not folder.exists():
             folder.mkdir()
+            sharded.write_models(folder / "models", request.getfixturevalue("chat_model"))
             launch(folder, request.getfixturevalue("first_task"))
     assert (folder / "rank1.pt").exists(), (folder / "log").read_text()[-6000:]
     return folder
@@ -81,6 +85,42 @@ def test_a_task_learned_on_two_continues_on_one(folder, make_trainer, saved):
     assert model.config.architectures == ["BertForSequenceClassification"]
     assert [task["world_size"] for task in trainer.history] == [2, 2, 1]
     assert tiny.accuracy(model, tiny.FIRST + tiny.SECOND + tiny.THIRD) > 0.9
+
+
+@pytest.mark.parametrize("name", sharded.SCENARIOS)
+def test_a_model_that_stays_sharded_learns_and_saves_what_a_whole_one_does(folder, ranks, tmp_path, name):
+    assert_same(ranks[0][name], sharded.SCENARIOS[name](Place(tmp_path), folder / "models"))
+    assert_same(ranks[1][name], ranks[0][name], tolerance=0)
+    saved, loaded = folder / "shared" / name / "saved", []
+    for one in (saved, tmp_path / "saved"):
+        if is_adapter(one):
+            model = load_adapter(
+                one, base_model=read_json(one / ADAPTER_CONFIG)["base_model_name_or_path"], dtype=torch.float32
+            )
+        else:
+            model = getattr(transformers, read_config(one)["architectures"][0]).from_pretrained(one)
+        assert len(find_state(model).tasks) == len(ranks[0][name]["tasks"])
+        loaded.append((model.state_dict(), sorted(path.name for path in one.rglob("*"))))
+    assert_same(loaded[0][0], ranks[0][name]["weights"], tolerance=0)
+    assert loaded[0][1] == loaded[1][1]
+
+
+def test_neither_process_ever_holds_all_the_weights(ranks):
+    if ranks[0]["memory"] is None:
+        pytest.skip("The heap is read through glibc.")
+    assert ranks[0]["memory"]["stock saving"] > 1
+    for peaks in (found["memory"] for found in ranks):
+        assert 0.5 <= peaks["loading"] < 0.7 and peaks["saving"] < 0.2
+        assert peaks["all of a task with LoRA"] < 1
+        # Beside its shards: half of the gradients, and half of the copy that undoes the task.
+        assert 1 <= peaks["a task in full"] < 1.5
+
+
+def test_a_failure_leaves_the_shards_as_they_were_and_fit_to_go_on(folder, ranks):
+    for found in ranks:
+        for message, (error, is_unchanged) in found["failures"].items():
+            assert message in error and is_unchanged
+    assert find_state(transformers.AutoModelForCausalLM.from_pretrained(folder / "shared/failures/saved")).tasks
 
 
 def test_a_task_learned_on_one_continues_on_two(folder, ranks, tmp_path):
