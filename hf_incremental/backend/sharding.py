@@ -71,7 +71,8 @@ def reshard(model: nn.Module) -> None:
 def recover(model: nn.Module) -> None:
     """After an error, which may have come in the middle of a pass."""
     if is_sharded(model):
-        outermost_unit(model).reset_iter_state()
+        # Older torch has no means to forget a pass.
+        getattr(outermost_unit(model), "reset_iter_state", lambda: reshard(model))()
 
 
 def loading_whole_tensors(model: nn.Module) -> RemovableHandle:

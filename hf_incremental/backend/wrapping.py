@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 
 from accelerate.utils import fsdp2_prepare_model
+from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 from transformers import Trainer
 
@@ -25,13 +26,14 @@ def refuse_unsupported_wrappers(trainer: Trainer) -> None:
 def place(trainer: Trainer, stays_sharded: bool) -> None:
     """Put a model that the trainer has just got where it is between the training loops of its tasks."""
     fsdp = trainer.accelerator.is_fsdp2 and trainer.accelerator.state.fsdp_plugin
-    if stays_sharded and (fsdp or is_sharded(trainer.model)):
+    # torch 2.8 brought the means.
+    if stays_sharded and hasattr(FSDPModule, "set_reshard_after_forward") and (fsdp or is_sharded(trainer.model)):
         _keep_sharded(trainer)
     elif is_sharded(trainer.model) or (fsdp and fsdp.cpu_ram_efficient_loading):
         raise IncrementalError(
-            "Only a language model can stay sharded. For this one, each process needs the whole model before and "
-            "after the training loop. Load it without sharding, set FSDP's `cpu_ram_efficient_loading` to false, and "
-            "let the trainer shard it."
+            "Only a language model can stay sharded, and only from torch 2.8 on. Otherwise each process needs the "
+            "whole model before and after the training loop. Load it without sharding, set FSDP's "
+            "`cpu_ram_efficient_loading` to false, and let the trainer shard it."
         )
     elif fsdp:
         # Only the training loop shards the model. `evaluate` would do so for good.
@@ -45,12 +47,17 @@ def _keep_sharded(trainer: Trainer) -> None:
         _check_sharding(trainer)
     if trainer.accelerator.is_fsdp2:
         # Accelerate's kind would rename the parameters, and their importance is stored by name.
-        args.activation_checkpointing |= bool(trainer.accelerator.state.fsdp_plugin.activation_checkpointing)
+        if trainer.accelerator.state.fsdp_plugin.activation_checkpointing:
+            setattr(
+                args, f"{'activation' if hasattr(args, 'activation_checkpointing') else 'gradient'}_checkpointing", True
+            )
         # Accelerate would make a unit of two tied layers, though T5 and BERT have more. They go to the outermost.
         is_tied = len(list(model.parameters())) < len(list(model.named_parameters(remove_duplicate=False)))
         hidden = dict.fromkeys(["get_input_embeddings", "get_output_embeddings"] if is_tied else [], lambda: None)
         with _sharding_by_blocks(trainer), replaced(model, **hidden):
             fsdp2_prepare_model(trainer.accelerator, model)
+    elif not hasattr(trainer, "is_distributed_loading_by_transformers"):
+        raise IncrementalError("This `Trainer` would wrap the shards in DDP. Upgrade Transformers, or turn FSDP2 on.")
     else:
         # `Trainer` then adds no DDP, and averages the gradients of an adapter that was added to the shards.
         trainer.is_distributed_loading_by_transformers = True
@@ -62,7 +69,7 @@ def _keep_sharded(trainer: Trainer) -> None:
 def _check_sharding(trainer: Trainer) -> None:
     model, args = trainer.model, trainer.args
     settings = getattr(model.config, "distributed_config", None)
-    if settings and max(settings.tp_size, settings.pp_size, settings.ep_size) > 1:
+    if settings and any((getattr(settings, f"{kind}_size", 1) or 1) > 1 for kind in ("tp", "pp", "ep")):
         raise IncrementalError("Tensor, pipeline and expert parallelism are not supported. Set only `fsdp_size`.")
     if (root := outermost_unit(model)) not in (model, unwrapped(model)):
         raise IncrementalError("Only parts of the model are sharded. Pass the model itself through `fully_shard` too.")

@@ -12,6 +12,7 @@ from transformers.models.auto import modeling_auto
 from hf_incremental.checkpoint.adapters import adapter_config_of, is_adapter, load_adapter
 from hf_incremental.checkpoint.containment import check_model
 from hf_incremental.checkpoint.foreign_heads import ForeignHead, head_beside, head_within
+from hf_incremental.checkpoint.frozen_base import FrozenBase
 from hf_incremental.checkpoint.layout import CONFIG, STATE_ID
 from hf_incremental.checkpoint.publish import current_version
 from hf_incremental.errors import CheckpointError, IncrementalError
@@ -69,15 +70,18 @@ class ModelSource:
         found = _ARCHITECTURES[auto_class].get(self.config.model_type, ())
         return (found,) if isinstance(found, str) else tuple(found)
 
-    def load(self, task: type[TaskType] | None = None) -> tuple[Model, Processor]:
+    def load(self, task: type[TaskType] | None = None, frozen: FrozenBase | None = None) -> tuple[Model, Processor]:
         """The model and its processor. For another task type than its own, it gets a fresh head."""
         auto_class = "AutoModel" if self.is_ssfn else self._class_for(task)
+        loader = getattr(transformers, auto_class)
+        # A classifier's predictions and exports are defined in float32.
+        frozen = frozen or (FrozenBase() if self.is_adapter and not self.has_head else None)
         # Small updates round away in half-precision weights.
+        options = frozen.options(loader, self.config) if frozen else {"dtype": torch.float32}
         if self.is_adapter:
-            loader = getattr(transformers, auto_class)
-            model = load_adapter(self._origin, self._revision, loader, base_model=self._base, dtype=torch.float32)
+            model = load_adapter(self._origin, self._revision, loader, base_model=self._base, **options)
             return model, self._processor(model)
-        model, report = self._load(getattr(transformers, auto_class), dtype=torch.float32, output_loading_info=True)
+        model, report = self._load(loader, output_loading_info=True, **options)
         if report["missing_keys"] and (self.is_ssfn or auto_class == self.auto_class):
             raise CheckpointError(
                 f"The weights of {self.name} lack {quoted(sorted(report['missing_keys']), 3)}. Copy them again."

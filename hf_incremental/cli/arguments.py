@@ -94,6 +94,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     learn.add_argument(
         "--lora-rank", type=int, metavar="R", help="Train a new LoRA adapter of this rank, and save that."
     )
+    learn.add_argument("--load-in-4bit", action="store_true", help="Quantise an adapter's base model, as QLoRA does.")
 
     prepare = command("prepare", "Give a trained model its importance and replay rows, without changing a weight.")
     prepare.add_argument("--data", metavar="OLD", help="A sample of the model's old data, if you have any.")

@@ -89,7 +89,7 @@ def run(arguments: argparse.Namespace, results: TextIO) -> None:
     config, destination = filled(IncrementalConfig, arguments), Destination(arguments)
     values = training_values(arguments.training_flags)
     set_seed(values["seed"])
-    model, processor = load_learner(arguments)
+    model, processor = load_learner(arguments, values["use_cpu"])
     task = task_type(model)
     with tempfile.TemporaryDirectory() as scratch:
         known = task.names if task.has_labels and learned_labels(model, attached(model)) else []

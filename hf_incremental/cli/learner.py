@@ -1,6 +1,7 @@
 """The model that `learn` trains: its method, its task type, its head and its adapter."""
 
 import argparse
+import os
 from numbers import Integral
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from transformers.pytorch_utils import Conv1D
 
 from hf_incremental.architecture import is_ssfn
 from hf_incremental.checkpoint.foreign_heads import head_tensors, note_foreign_head
+from hf_incremental.checkpoint.frozen_base import FrozenBase, widen_heads
 from hf_incremental.checkpoint.locate import attach, find_state, learned_labels
 from hf_incremental.checkpoint.models import ModelSource
 from hf_incremental.cli.arguments import TASKS, filled
@@ -25,7 +27,7 @@ from hf_incremental.tasks import TaskType, task_type, task_type_named, task_type
 from hf_incremental.types import Model, Processor
 
 
-def load_learner(arguments: argparse.Namespace) -> tuple[Model, Processor]:
+def load_learner(arguments: argparse.Namespace, use_cpu: bool) -> tuple[Model, Processor]:
     """The model, with its state attached, and its processor."""
     source = ModelSource(arguments.model, arguments.base_model)
     wanted = _wanted(arguments, source)
@@ -35,10 +37,13 @@ def load_learner(arguments: argparse.Namespace) -> tuple[Model, Processor]:
             f"--new-head would lose the labels of {source.name}. It is for a model without incremental "
             "state, saved to another folder."
         )
+    frozen = _frozen_base(arguments, source, use_cpu)
     if _uses_ssfn(arguments, source, wanted):
         model, processor = source.load() if source.is_ssfn else _with_new_ssfn_head(arguments, source, has_state)
     else:
-        model, processor = source.load(wanted or (None if source.has_head else task_type_named("classification")))
+        model, processor = source.load(
+            wanted or (None if source.has_head else task_type_named("classification")), frozen
+        )
     if _in_place(arguments) and (lost := head_tensors(source.unused)):
         raise IncrementalError(
             f"Saving over {source.name} would lose its head ({quoted(lost, 2)}), which this task does not load. "
@@ -58,7 +63,20 @@ def load_learner(arguments: argparse.Namespace) -> tuple[Model, Processor]:
             f"--task {arguments.task} does not fit this model, whose task is {task_type(model).name}. Start from a "
             "bare encoder" + ("." if state else ", or pass --new-head.")
         )
-    return (_with_lora(model, arguments.lora_rank, source) if arguments.lora_rank is not None else model), processor
+    model = model if arguments.lora_rank is None else _with_lora(model, arguments.lora_rank, source)
+    widen_heads(model)
+    return model, processor
+
+
+def _frozen_base(arguments: argparse.Namespace, source: ModelSource, use_cpu: bool) -> FrozenBase | None:
+    if source.is_adapter or arguments.lora_rank is not None:
+        accelerator = None if use_cpu else torch.accelerator.current_accelerator()
+        # Quantised weights stay where they are loaded, and Accelerate has not yet given this process its device.
+        device = f"{accelerator.type}:{os.environ.get('LOCAL_RANK', 0)}" if accelerator else "cpu"
+        return FrozenBase(device if arguments.load_in_4bit else None)
+    if arguments.load_in_4bit:
+        raise IncrementalError("4-bit weights cannot be trained. Add --lora-rank, or leave out --load-in-4bit.")
+    return None
 
 
 def _wanted(arguments: argparse.Namespace, source: ModelSource) -> type[TaskType] | None:

@@ -79,7 +79,8 @@ def run(folder, start):
         found[name] = scenario(own(name))
     for name in SHARDED:
         found[f"sharded {name}"] = SCENARIOS[name](own(name, cls=Sharding))
-    for name, scenario in (sharded.SCENARIOS | {"failures": sharded.failures, "memory": sharded.memory}).items():
+    staying_sharded = sharded.SCENARIOS | {"failures": sharded.failures, "memory": sharded.memory}
+    for name, scenario in staying_sharded.items() if sharded.CAN_RUN else ():
         found[name] = scenario(Place(folder / "shared" / name, 2), folder / "models")
     found["continued"] = continued(own("continued"), start)
     found["command"] = command(folder / f"command{rank}", start, 4)

@@ -10,9 +10,8 @@ from functools import partial
 
 import peft
 import torch
-from torch.distributed.fsdp import fully_shard
-from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, TrainerCallback
-from transformers.distributed import DistributedConfig
+from torch.distributed.fsdp import FSDPModule, fully_shard
+from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, Trainer, TrainerCallback
 
 from hf_incremental import IncrementalError, load_adapter
 from hf_incremental.backend.sharding import local
@@ -22,6 +21,7 @@ from tests.tiny import FIRST
 from tests.trainer.test_language import language_model, texts, tokenizer
 
 SCENARIOS = {}
+CAN_RUN = hasattr(FSDPModule, "reset_iter_state") and hasattr(Trainer, "_sync_replicated_trainable_parameters")
 LORA = {"task_type": "CAUSAL_LM", "r": 2, "target_modules": "all-linear"}
 SIZES = {
     "t5": {"dropout_rate": 0, "max_position_embeddings": 12},
@@ -47,7 +47,7 @@ def write_models(folder, chat_model):
 
 
 def sharding(place):
-    return {"distributed_config": DistributedConfig(fsdp_size=2)} if place.processes > 1 else {}
+    return {"distributed_config": {"fsdp_size": 2}} if place.processes > 1 else {}
 
 
 def load(place, folder):
@@ -190,6 +190,7 @@ def heap_peak(found, name):
     finally:
         done.set()
         thread.join()
+        found[name] = max(found[name], in_use() - start)
 
 
 def memory(place, models):

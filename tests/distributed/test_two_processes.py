@@ -20,6 +20,7 @@ from tests.distributed import job, sharded
 from tests.distributed.scenarios import NO_DROPOUT, SCENARIOS, Place, assert_same, outcome
 
 LOOPBACK = dict.fromkeys(["GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"], socket.if_nameindex()[0][1])
+on_shards = pytest.mark.skipif(not sharded.CAN_RUN, reason="These releases cannot load a model as shards")
 
 
 def free_port():
@@ -87,6 +88,7 @@ def test_a_task_learned_on_two_continues_on_one(folder, make_trainer, saved):
     assert tiny.accuracy(model, tiny.FIRST + tiny.SECOND + tiny.THIRD) > 0.9
 
 
+@on_shards
 @pytest.mark.parametrize("name", sharded.SCENARIOS)
 def test_a_model_that_stays_sharded_learns_and_saves_what_a_whole_one_does(folder, ranks, tmp_path, name):
     assert_same(ranks[0][name], sharded.SCENARIOS[name](Place(tmp_path), folder / "models"))
@@ -105,6 +107,7 @@ def test_a_model_that_stays_sharded_learns_and_saves_what_a_whole_one_does(folde
     assert loaded[0][1] == loaded[1][1]
 
 
+@on_shards
 def test_neither_process_ever_holds_all_the_weights(ranks):
     if ranks[0]["memory"] is None:
         pytest.skip("The heap is read through glibc.")
@@ -116,6 +119,7 @@ def test_neither_process_ever_holds_all_the_weights(ranks):
         assert 1 <= peaks["a task in full"] < 1.5
 
 
+@on_shards
 def test_a_failure_leaves_the_shards_as_they_were_and_fit_to_go_on(folder, ranks):
     for found in ranks:
         for message, (error, is_unchanged) in found["failures"].items():
