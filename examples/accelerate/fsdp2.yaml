@@ -10,5 +10,5 @@ fsdp_config:
   fsdp_auto_wrap_policy: TRANSFORMER_BASED_WRAP
   fsdp_reshard_after_forward: true
   fsdp_state_dict_type: FULL_STATE_DICT
-  # Each process needs the whole model before and after the training loop.
+  # Only a language model, which stays sharded, may set this.
   fsdp_cpu_ram_efficient_loading: false

@@ -29,7 +29,7 @@ _PLAIN = "plain"
 
 @dataclass
 class Linear:
-    base: nn.Module
+    base: nn.Linear | Conv1D
     adapted: nn.Module | None
     """The adapter's layer around it."""
 
@@ -37,18 +37,25 @@ class Linear:
     def precision(self) -> str:
         return quantisation_of(self.base) or _PLAIN
 
+    @property
+    def shape(self) -> tuple[int, int]:
+        """Its outputs and inputs, which a quantised weight does not show."""
+        base = self.base
+        return (base.out_features, base.in_features) if isinstance(base, nn.Linear) else (base.nf, base.nx)
+
     @torch.no_grad()
-    def outputs(self, dtype: torch.dtype, with_adapter: bool = False) -> np.ndarray:
-        """Running a layer serves every kind of adapter and of quantisation. `dtype` is the model's."""
+    def outputs(self, dtype: torch.dtype, rows: int, with_adapter: bool = False) -> np.ndarray:
+        """The first `rows`, summed in groups. Running a layer serves every kind of adapter and of quantisation.
+        `dtype` is the model's."""
         layer = self.adapted if with_adapter and self.adapted else self.base
         with whole_layer(layer), evaluating(layer):
             weight = cast(Tensor, self.base.weight)
-            width = int(vars(self.base)["nx" if isinstance(self.base, Conv1D) else "in_features"])
             dtype = weight.dtype if self.precision == _PLAIN and weight.dtype.itemsize > 1 else dtype
-            inputs = torch.from_numpy(_fixed_signs(_INPUTS, width)).to(weight.device, dtype)
+            inputs = torch.from_numpy(_fixed_signs(_INPUTS, self.shape[1])).to(weight.device, dtype)
             with torch.autocast(weight.device.type, enabled=False):
-                found = layer(inputs[None])[0, :, :_OUTPUTS]
-        return nn.functional.pad(found.float(), (0, _OUTPUTS - found.shape[1])).flatten().cpu().numpy()
+                found = layer(inputs[None])[0, :, :rows].float()
+        padded = nn.functional.pad(found, (0, -found.shape[1] % _OUTPUTS))
+        return padded.view(_INPUTS, -1, _OUTPUTS).sum(1).flatten().cpu().numpy()
 
 
 def plain_name(name: str) -> str:
@@ -77,6 +84,8 @@ class Response:
     """A few numbers about one layer's outputs."""
 
     precision: str
+    rows: int
+    """An output layer may gain more, with new tokens."""
     norm: float
     projections: np.ndarray
     """Of the base layer's outputs: onto fixed directions, and last onto `direction`."""
@@ -87,29 +96,31 @@ class Response:
 
     @classmethod
     def of(cls, layer: Linear, dtype: torch.dtype) -> "Response":
-        outputs = layer.outputs(dtype)
+        outputs = layer.outputs(dtype, rows := layer.shape[0])
         change = np.zeros_like(outputs)
         # An adapter that needs further inputs, as Poly does, cannot be merged either.
         with suppress(TypeError, ValueError):
-            change = layer.outputs(dtype, with_adapter=True) - outputs if layer.adapted else change
+            change = layer.outputs(dtype, rows, with_adapter=True) - outputs if layer.adapted else change
         direction = change < 0
         norm = float(np.linalg.norm(outputs)) or 1.0
-        return cls(layer.precision, norm, _projected(outputs, direction), _projected(change, direction), direction)
+        return cls(
+            layer.precision, rows, norm, _projected(outputs, direction), _projected(change, direction), direction
+        )
 
     def encoded(self) -> str:
         numbers = np.array([self.norm, *self.projections, *self.change], "<f4").tobytes()
         content = numbers + np.packbits(self.direction).tobytes()
-        return f"{self.precision} {base64.b64encode(content.rstrip(bytes(1))).decode()}"
+        return f"{self.precision} {self.rows} {base64.b64encode(content.rstrip(bytes(1))).decode()}"
 
     @classmethod
     def decoded(cls, text: str) -> "Response":
-        precision, _, coded = text.partition(" ")
+        precision, rows, coded = text.split(" ")
         size = 4 * (2 * _PROJECTIONS + 3)
         content = base64.b64decode(coded).ljust(size + _INPUTS * _OUTPUTS // 8, bytes(1))
         numbers = np.frombuffer(content[:size], "<f4").astype(float)
         direction = np.unpackbits(np.frombuffer(content[size:], np.uint8), count=_INPUTS * _OUTPUTS).astype(bool)
         projections, change = np.split(numbers[1:], 2)
-        return cls(precision, numbers[0] or 1.0, projections, change, direction)
+        return cls(precision, int(rows), numbers[0] or 1.0, projections, change, direction)
 
 
 @dataclass
@@ -122,7 +133,7 @@ class Comparison:
 
     @classmethod
     def of(cls, layer: Linear, dtype: torch.dtype, response: Response) -> "Comparison":
-        moved = _projected(layer.outputs(dtype), response.direction) - response.projections
+        moved = _projected(layer.outputs(dtype, response.rows), response.direction) - response.projections
         return cls(response, layer.precision, moved)
 
     @property

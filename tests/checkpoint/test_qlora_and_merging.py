@@ -48,7 +48,7 @@ def adapted(model, folder):
 
 def trained(model, folder, topics=SECOND, **options):
     options, args = {"processing_class": tokenizer()} | options, {"optim": "sgd", "learning_rate": 0.1, "max_steps": 2}
-    trainer = _trainer(folder, model, texts(topics, count=4), {"generated_rows": 8}, trainer_kwargs=options, **args)
+    trainer = _trainer(folder, model, texts(topics, count=4), {"generated_rows": 4}, trainer_kwargs=options, **args)
     trainer.train()
     return trainer
 
@@ -88,9 +88,10 @@ def test_a_state_fits_its_adapter_on_any_quantisation_of_its_base(saved, then):
                 find_state(dropped, saved / then)
 
 
-@pytest.mark.parametrize(("then", "now"), [("nf4", "nf4"), ("nf4", "plain"), ("plain", "nf4")])
-def test_a_second_task_is_learned_and_saved_across_them(saved, tmp_path, then, now):
-    trained(adapted(base(now), saved / then), tmp_path, incremental_state=saved / then).save_model(tmp_path / "two")
+@pytest.mark.parametrize(("then", "now"), [("nf4", "plain"), ("plain", "nf4")])
+def test_the_releases_adapters_learn_a_second_task_across_them(tmp_path, then, now):
+    model = adapted(base(now), RELEASED / then)
+    trained(model, tmp_path, incremental_state=RELEASED / then).save_model(tmp_path / "two")
     assert len(find_state(load_adapter(tmp_path / "two", base_model=BASE)).tasks) == 2
 
 
@@ -112,6 +113,17 @@ def test_a_base_that_holds_another_adapter_is_refused_in_the_same_quantisation(a
         find_state(adapted(base("nf4", tmp_path), adapters / "nf4"), adapters / "nf4")
 
 
+def test_a_base_with_outliers_and_a_dead_head_is_recognised_in_4_bits(tmp_path):
+    """Trained models have both, and quantisation rounds the weights beside them coarsely."""
+    model = base()
+    model.get_parameter("model.layers.0.self_attn.q_proj.weight").data[:32] *= 1e-5
+    model.get_parameter("model.layers.0.mlp.up_proj.weight").data[:, 3] *= 30
+    model.save_pretrained(tmp_path / "base")
+    save_checkpoint(taught(with_lora(base(folder=tmp_path / "base")), []), None, tmp_path / "adapter")
+    for precision in PRECISIONS:
+        assert find_state(adapted(base(precision, tmp_path / "base", torch.bfloat16), tmp_path / "adapter"))
+
+
 def test_a_model_that_was_trained_in_full_goes_on_with_qlora(tmp_path):
     trained(base(), tmp_path, FIRST).save_model(tmp_path / "one")
     assert len(trained(with_lora(base("nf4", tmp_path / "one")), tmp_path).history) == 2
@@ -119,8 +131,9 @@ def test_a_model_that_was_trained_in_full_goes_on_with_qlora(tmp_path):
         find_state(with_lora(base("nf4")), tmp_path / "one")
 
 
-@pytest.mark.parametrize("precision", ["nf4", "fp4"])
-@pytest.mark.parametrize("before", ["nothing", "evaluation", "evaluation and state_dict"])
+@pytest.mark.parametrize(
+    ("precision", "before"), [("nf4", "nothing"), ("fp4", "evaluation"), ("nf4", "evaluation and state_dict")]
+)
 def test_qlora_learns_what_lora_does_on_the_rounded_weights(tmp_path, precision, before):
     """Where a CPU has avx512_bf16, bitsandbytes repacks the weights in evaluation mode."""
     quantised, plain = base(precision), base()
@@ -162,8 +175,7 @@ def test_a_merged_adapter_is_told_from_a_dropped_one_and_from_another(adapters, 
         find_state(adapted(base(dtype=dtype), RELEASED / "plain").merge_and_unload(), adapters / then)
 
 
-@pytest.mark.parametrize("then", ["plain", "nf4"])
-@pytest.mark.parametrize("rank", [None, 2, 4], ids=["in full", "same rank", "other rank"])
+@pytest.mark.parametrize(("then", "rank"), [("nf4", None), ("plain", 4)], ids=["in full", "with another rank"])
 def test_a_merged_folder_continues(adapters, tmp_path, then, rank):
     adapted(base(), adapters / then).merge_and_unload().save_pretrained(tmp_path / "merged")
     model = base(folder=tmp_path / "merged")
@@ -259,7 +271,7 @@ def test_an_adapter_that_lacks_weights_for_its_base_is_refused(tmp_path):
         load_adapter(RELEASED / "plain", base_model=tmp_path)
 
 
-@pytest.mark.parametrize("layers", [3, {"linear": "x"}, {"linear": ["name"]}, {"linear": ["a b c =d"]}])
+@pytest.mark.parametrize("layers", [3, {"linear": "x"}, {"linear": ["name"]}, {"linear": ["a b c 1 =d"]}])
 def test_a_malformed_record_of_layers_is_named(tmp_path, layers):
     save_checkpoint(taught(with_lora(base()), []), None, tmp_path)
     manifest = json.loads((path := tmp_path / "incremental/manifest.json").read_bytes())

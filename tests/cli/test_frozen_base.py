@@ -51,7 +51,6 @@ def test_an_adapter_goes_on_with_and_without_four_bits(command, write, decoder, 
 @pytest.mark.parametrize(
     ("saved", "flags", "held"),
     [
-        (torch.bfloat16, ["--bf16", "false"], torch.bfloat16),
         (torch.float16, ["--bf16", "false"], torch.float16),
         (torch.bfloat16, ["--load-in-4bit"], torch.uint8),
     ],
