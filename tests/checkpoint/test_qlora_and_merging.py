@@ -2,6 +2,7 @@
 
 import copy
 import json
+import shutil
 from pathlib import Path
 
 import bitsandbytes
@@ -261,6 +262,18 @@ def test_an_adapter_with_added_tokens_loads_again(tmp_path, settings, is_tied):
     save_checkpoint(model := taught(with_lora(model, **settings), []), None, tmp_path / "adapter")
     loaded, rows = load_adapter(tmp_path / "adapter"), tiny.rows(FIRST, 2)
     assert find_state(loaded) and torch.equal(tiny.logits(loaded, rows), tiny.logits(model, rows))
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_added_tokens_are_saved_where_the_hub_cannot_be_asked(tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    shutil.copytree(BASE, (repository := tmp_path / "models--team--base") / "snapshots" / ("a" * 40))
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text("a" * 40)
+    model = base(folder="team/base")
+    model.resize_token_embeddings(len(tiny.VOCABULARY) + 1, mean_resizing=False)
+    save_checkpoint(taught(with_lora(model), []), None, tmp_path / "adapter")
+    assert find_state(load_adapter(tmp_path / "adapter"))
 
 
 def test_an_adapter_that_lacks_weights_for_its_base_is_refused(tmp_path):

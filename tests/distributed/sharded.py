@@ -15,6 +15,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, Trainer, T
 
 from hf_incremental import IncrementalError, load_adapter
 from hf_incremental.backend.sharding import local
+from tests import tiny
 from tests.chat import tiny_chat
 from tests.distributed.scenarios import Sharding, outcome
 from tests.tiny import FIRST
@@ -158,6 +159,9 @@ def failures(place, models):
     found["save_only_model"] = attempt(
         lambda: learn(place, fully_shard(language_model("llama")), FIRST, save_strategy="epoch")
     )
+    found["Only a language model"] = attempt(lambda: place.trainer(fully_shard(tiny.classifier()), None))
+    fully_shard((partly := language_model("llama")).model.layers[0])
+    found["Only parts"] = attempt(lambda: place.trainer(partly, None))
     trainer = task()
     before = [local(parameter).clone() for parameter in model.parameters()]
     found["config.json"] = attempt(lambda: trainer.save_model(models / "small/config.json/below"))
