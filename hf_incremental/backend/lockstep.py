@@ -37,4 +37,6 @@ def in_step(model: nn.Module, idle_pass: Callable[[], object]) -> Iterator[None]
         else:
             while any_process(False):
                 idle_pass()
+            # A backward pass prefetches the unit that ran before its own first, which must be the same everywhere.
+            idle_pass()
             reshard(model)

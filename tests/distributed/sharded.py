@@ -111,11 +111,11 @@ def ending_on_the_best_checkpoint(place, models):
 
 @scenario
 def through_fully_shard(place, models):
-    """The embeddings belong to the outermost unit, and the adapter is sharded too."""
+    """The embeddings belong to the outermost unit, and the adapter is sharded too. Only one process generates."""
     model = with_lora(AutoModelForCausalLM.from_pretrained(models / "small", dtype=torch.float32))
     for unit in [*model.get_decoder().layers, model] if place.processes > 1 else ():
         fully_shard(unit, reshard_after_forward=True)
-    config = {"shutoff_mode": "hard", "shutoff_share": 0.5}
+    config = {"shutoff_mode": "hard", "shutoff_share": 0.5, "generated_rows": 4}
     learn(place, model, FIRST, config, gradient_accumulation_steps=2).save_model(place.folder / "saved")
     return outcome(model)
 
