@@ -115,7 +115,7 @@ class Inference:
                 take(positions, batch)
 
     @torch.no_grad()
-    def generate(self, batches: Sequence[B], write: Callable[[B], T], description: str) -> list[T]:
+    def generate(self, batches: Sequence[B], write: Callable[[B], T], description: str | None) -> list[T]:
         """What `write` makes of each batch, in any number of passes over text. The processes take turns."""
         model, progress = self.model, self.progress(description)
         names = ["input_ids", *["decoder_input_ids"] * model.config.is_encoder_decoder]
