@@ -93,7 +93,9 @@ def run(arguments: argparse.Namespace, results: TextIO) -> int:
 def _drift(model: Predictor, baseline: Predictor, max_drop: float | None) -> drift.DriftComparison | None:
     """A chat model that has collapsed may well do better on --data."""
     old, new = baseline.runtime, model.runtime
-    if not (isinstance(old, TorchRuntime) and isinstance(new, TorchRuntime) and old.has_chat_template):
+    if not (isinstance(old, TorchRuntime) and isinstance(new, TorchRuntime)):
+        return None
+    if not old.task.chats(Inference(old.model), old.processor):
         return None
     answers = drift.baseline_of(old.model, old.processor, max_drop)
     return drift.compared(answers, new.model, new.processor, max_drop) if answers else None

@@ -1,8 +1,11 @@
 """Conversations as a model's tokens, through its own chat template."""
 
+import copy
+import json
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from os.path import commonprefix
 from typing import Any
 
@@ -17,6 +20,7 @@ from hf_incremental.types import Model, Processor
 
 SLOT = "⟦slot⟧"
 """Stands for a turn's text, so that the markup around it can be cut out."""
+THINK, END_THINK = "<think>", "</think>"
 _GREETING = Conversation(
     [{"role": "user", "content": "Hi!"}, {"role": "assistant", "content": "Hello! How can I help you today?"}]
 )
@@ -42,21 +46,24 @@ class ChatTemplate:
     """The tokens at which the model stops generating."""
 
     @classmethod
-    def of(cls, model: Model, tokenizer: Processor) -> "ChatTemplate":
-        own = model.generation_config.eos_token_id
+    def of(cls, model: Model, processor: Processor) -> "ChatTemplate":
+        own, tokenizer = model.generation_config.eos_token_id, getattr(processor, "tokenizer", processor)
+        if has_template(processor) and not has_template(tokenizer):
+            tokenizer = copy.deepcopy(tokenizer)
+            tokenizer.chat_template = processor.chat_template
         return cls(tokenizer, frozenset({*(own if isinstance(own, list) else [own]), tokenizer.eos_token_id} - {None}))
 
-    def text(self, messages: Sequence[Message], options: Options) -> str:
-        """Unless the assistant has the last turn, it ends with the prompt for one."""
+    def text(self, messages: Sequence[Message], options: Options, asks: bool | None = None) -> str:
+        """If it `asks`, it ends with the prompt for a reply. By default it does, unless it ends with one."""
         if not has_template(self.tokenizer):
             return _plain(messages)
-        asks = messages[-1]["role"] != "assistant"
+        asks = messages[-1]["role"] != "assistant" if asks is None else asks
+        render = partial(self.tokenizer.apply_chat_template, add_generation_prompt=asks, tokenize=False, **options)
         try:
-            return str(
-                self.tokenizer.apply_chat_template(
-                    list(messages), add_generation_prompt=asks, tokenize=False, **options
-                )
-            )
+            with suppress(TypeError):
+                return str(render(list(messages)))
+            # DeepSeek's templates take a call's arguments as JSON text.
+            return str(render(list(map(_with_json_arguments, messages))))
         except (TemplateError, TypeError, ValueError) as error:
             raise DataError(f"the model's chat template refuses it ({error}).") from None
 
@@ -78,14 +85,8 @@ class ChatTemplate:
         as those do that drop old reasoning. Each reply is then learned after what the model will see before it."""
         tokens, labels, messages, options = list[int](), list[int](), conversation.messages, conversation.options
         for at in conversation.replies:
-            start = at
-            while messages[start - 1]["role"] == "assistant":
-                start -= 1
-            asked, answered = (self.text(messages[:end], options) for end in (start, at + 1))
-            request = asked[asked.rfind(messages[start - 1]["content"].strip()) :]
-            if not answered.startswith(asked) and request.strip() and request in answered:
-                # Mistral's template has the system prompt only where a reply is still to come.
-                answered = asked + answered.rpartition(request)[2]
+            asked = self.text(messages[:at], options, asks=True)
+            answered = _after(asked, self.text(messages[: at + 1], options), *messages[at - 1 : at + 1])
             prompt, whole = self.ids(asked), self.ids(answered)
             if whole[: len(tokens)] != tokens:
                 yield tokens, labels
@@ -157,6 +158,38 @@ class ChatTemplate:
             kept -= 1
         is_closed = kept and reply[kept - 1] in self.tokenizer.added_tokens_decoder and has_template(self.tokenizer)
         return reply[:kept] if is_closed or not self.stops else [*reply, self.tokenizer.eos_token_id or min(self.stops)]
+
+
+def _after(asked: str, answered: str, request: Message, reply: Message) -> str:
+    """Some templates write a conversation otherwise once it has its reply. The model will see the form that asks."""
+    own = answered[len(commonprefix([asked, answered])) :]
+    if lost := next((call for call in reply.get("tool_calls", ()) if call["function"]["name"] not in own), None):
+        raise DataError(f"the model's chat template leaves out its call of {lost['function']['name']!r}.")
+    if answered.startswith(asked):
+        return answered
+    last_turn = asked[asked.rfind(request["content"].strip()) :]
+    if last_turn.strip() and last_turn in answered:
+        # Mistral's has the system prompt only where a reply is still to come.
+        return asked + answered.rpartition(last_turn)[2]
+    thought, _, answer = reply["content"].rpartition(END_THINK)
+    if not answer.strip() or (at := answered.rfind(answer.strip())) < 0:
+        return answered
+    if is_thinking(last_turn.removeprefix(request["content"].strip())):
+        thought = reply.get("reasoning_content") or reply.get("thinking") or thought.replace(THINK, "")
+        return f"{asked}{thought.strip()}\n{END_THINK}\n\n{answered[at:]}"
+    return answered if answered[len(answered) - len(own) : at].strip() else asked + answered[at:]
+
+
+def is_thinking(text: str) -> bool:
+    return text.rfind(THINK) > text.rfind(END_THINK)
+
+
+def _with_json_arguments(message: Message) -> Message:
+    calls = [
+        call | {"function": call["function"] | {"arguments": json.dumps(call["function"]["arguments"])}}
+        for call in message.get("tool_calls", ())
+    ]
+    return message | {"tool_calls": calls} if calls else message
 
 
 def _plain(messages: Sequence[Message]) -> str:

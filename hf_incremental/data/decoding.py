@@ -4,7 +4,9 @@ Unlike `generate`, it reads a shared prompt once, needs no padding, drops a sequ
 distributions that the tokens were drawn from, which distillation would otherwise compute again.
 """
 
+import sys
 from collections.abc import Callable, Container, Generator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from os.path import commonprefix
 from typing import Any, TypeVar
@@ -104,7 +106,8 @@ def decoded(inference: Inference, groups: Sequence[Sequence[Script]], descriptio
 
 
 def _decode(model: Model, scripts: Sequence[Script]) -> None:
-    rows = [(one, writing) for one, script in scripts if _goes_on(writing := script(one), None)]
+    limit = getattr(model.config.get_text_config(decoder=True), "max_position_embeddings", None) or sys.maxsize
+    rows = [(one, writing) for one, script in scripts if _goes_on(one, writing := script(one), None, limit)]
     if not rows:
         return
     decoder, read = _Decoder(model, [one.source for one, _ in rows if one.source is not None]), 0
@@ -116,18 +119,19 @@ def _decode(model: Model, scripts: Sequence[Script]) -> None:
         logits, read = decoder.read([one.tokens[read:end] for one, _ in rows]), end
         asking = [row for row, (one, _) in enumerate(rows) if len(one.tokens) == end]
         found = zip(asking, *(part.cpu() for part in likeliest(logits[asking])), strict=True)
-        if ended := {row for row, values, ids in found if not _goes_on(rows[row][1], (values, ids))}:
+        if ended := {row for row, values, ids in found if not _goes_on(*rows[row], (values, ids), limit)}:
             kept = [row for row in range(len(rows)) if row not in ended]
             rows = [rows[row] for row in kept]
             decoder.keep(kept)
 
 
-def _goes_on(writing: Writing[object], distribution: Any) -> bool:
-    try:
+def _goes_on(transcript: Transcript, writing: Writing[object], distribution: Any, limit: int) -> bool:
+    with suppress(StopIteration):
         writing.send(distribution)
-    except StopIteration:
-        return False
-    return True
+        if len(transcript.tokens) < limit:
+            return True
+    del transcript.tokens[limit:]
+    return False
 
 
 class _Decoder:
@@ -136,6 +140,7 @@ class _Decoder:
     def __init__(self, model: Model, sources: list[list[int]]) -> None:
         self._model, self._like, self._caches = model, next(model.parameters()), dict[str, Cache]()
         self._inputs: dict[str, Any] = {"logits_to_keep": 1} if "logits_to_keep" in input_names(model) else {}
+        self._read: Tensor | None = None
         if sources:
             batch = on_device(Padding().join([{"input_ids": torch.tensor(ids)} for ids in sources]), self._like)
             self._inputs |= {MASK: batch[MASK], "encoder_outputs": (model.get_encoder()(**batch)[0],)}
@@ -143,14 +148,17 @@ class _Decoder:
     def read(self, tokens: list[list[int]]) -> Tensor:
         """The logits after each sequence's last token."""
         name = "decoder_input_ids" if MASK in self._inputs else "input_ids"
-        ids = {name: torch.tensor(tokens, device=self._like.device)}
-        outputs = self._model(**ids, **self._inputs, **self._caches, use_cache=True)
+        ids = torch.tensor(tokens, device=self._like.device)
+        # A model that returns no cache must read everything again.
+        ids = self._read = ids if self._caches or self._read is None else torch.cat([self._read, ids], 1)
+        outputs = self._model(**{name: ids}, **self._inputs, **self._caches, use_cache=True)
         # Architectures and releases have several names for it, the same among inputs and outputs.
         self._caches = {name: value for name, value in outputs.items() if isinstance(value, Cache)}
         return outputs["logits"][:, -1]
 
     def keep(self, rows: list[int]) -> None:
         index = torch.tensor(rows, dtype=torch.long, device=self._like.device)
+        self._read = None if self._read is None else self._read[index]
         for cache in self._caches.values():
             cache.reorder_cache(index)
         if MASK in self._inputs:

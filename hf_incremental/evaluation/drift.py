@@ -36,7 +36,10 @@ class Baseline:
     @classmethod
     def of(cls, inference: Inference, template: ChatTemplate) -> "Baseline":
         requests = list(_requests(template))
-        return cls(template, requests, _answers(inference, template, [one for _, one in requests]))
+        answers = _answers(inference, template, [one for _, one in requests])
+        # A request may fill a short context.
+        kept = [at for at, answer in enumerate(answers) if answer.targets]
+        return cls(template, [requests[at] for at in kept], [answers[at] for at in kept])
 
     def drift(self, inference: Inference, target_logits: TargetLogits) -> dict[str, Any]:
         """The divergence from the baseline along its answers, and the share of them that have changed."""

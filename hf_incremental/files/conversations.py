@@ -92,7 +92,7 @@ def _paired(row: Mapping[str, Any], column: str) -> list[Any]:
         # Of a prompt, not even the assistant's turns are learned.
         turns += [turn | {"weight": 0} if isinstance(turn, dict) else turn for turn in request]
     else:
-        parts = [request, row.get("input") or row.get("context")] if column == "instruction" else [request]
+        parts = [request, row.get("input") or row.get("context")]
         turns.append({"role": "user", "content": "\n\n".join(cell_text(part) for part in parts if not is_empty(part))})
     if isinstance(reply, list) and reply and all(isinstance(turn, dict) and "role" in turn for turn in reply):
         return turns + reply

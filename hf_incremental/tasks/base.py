@@ -120,6 +120,10 @@ class TaskType(Objective):
         """For `Trainer`'s own loader, where no code of the user's sees the batches."""
         return collator
 
+    def chats(self, inference: Inference, processor: Processor | None) -> bool:
+        """Whether the model answers general requests."""
+        return False
+
     def drift_baseline(self, inference: Inference, processor: Processor) -> Baseline | None:
         """The answers of a chat model, to measure another against."""
         return None

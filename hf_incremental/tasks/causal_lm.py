@@ -51,7 +51,7 @@ class CausalLM(LanguageTask):
         return not has_labels()
 
     def for_task(self, dataset: DatasetLike | None, context: TaskContext) -> TaskType:
-        is_chat = context.has_old and (was_chat(context) or self._chats(context.processor))
+        is_chat = context.has_old and (was_chat(context) or self.chats(context.inference, context.processor))
         return ChatLM(self, context) if is_chat and has_template(context.processor) else self
 
     def drift_baseline(self, inference: Inference, processor: Processor) -> Baseline | None:
@@ -73,7 +73,7 @@ class CausalLM(LanguageTask):
             "gradient_checkpointing": is_large,
         }
 
-    def _chats(self, processor: Processor | None) -> bool:
+    def chats(self, inference: Inference, processor: Processor | None) -> bool:
         return has_template(processor) and ChatTemplate.of(self.model, processor).ends_turns(self.model)
 
     def _conversation_column(self, dataset: DatasetLike | None, processor: Processor | None) -> str | None:

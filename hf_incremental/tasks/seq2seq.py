@@ -46,12 +46,14 @@ class Seq2Seq(LanguageTask):
             has_turns
             or was_chat(context)
             or context.unlabeled is not None
-            or self._follows_instructions(context.inference, context.processor)
+            or self.chats(context.inference, context.processor)
         )
         return InstructedSeq2Seq(self, context, instructions) if is_chat else self
 
-    def _follows_instructions(self, inference: Inference, processor: Processor) -> bool:
+    def chats(self, inference: Inference, processor: Processor | None) -> bool:
         """Nothing in its configuration says so. A model that translates or summarises would repeat the question."""
+        if self.model.main_input_name != "input_ids":
+            return False
         template = ChatTemplate.of(self.model, processor)
         question = Transcript.of(self.model, template.ids("Answer yes or no. Is fire hot?"))
         write = partial(Transcript.write, limit=4, ends=template.stops)

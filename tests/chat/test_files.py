@@ -64,6 +64,11 @@ def test_columns_can_be_named(tmp_path):
     assert read(path, text_column="talk") == read(path, text_column="a", label_column="b") == [([USER, REPLY], {})] * 2
 
 
+def test_a_context_column_joins_the_question(tmp_path):
+    path = saved(tmp_path / "chats.csv", [{"context": "1, 2", "question": "Add", "answer": "3"}] * 2)
+    assert read(path) == [([USER, REPLY], {})] * 2
+
+
 def test_a_model_without_a_template_keeps_reading_the_text_column(tmp_path):
     path = saved(tmp_path / "alpaca.jsonl", [FORMS["alpaca"]] * 2)
     assert read_examples(str(path), ReadOptions(), target="text").rows["text"][:] == ["### Add 1, 2"] * 2

@@ -28,7 +28,7 @@ def model_of(kind):
         sizes = {"d_model": 32, "d_ff": 32, "d_kv": 8, "num_layers": 2, "num_heads": 2, "initializer_factor": 5.0}
         config = transformers.T5Config(vocab_size=len(WORDS), eos_token_id=2, decoder_start_token_id=0, **sizes)
         return transformers.T5ForConditionalGeneration(config).eval()
-    return untrained(kind, initializer_range=0.3, **MODELS[kind]).eval()
+    return untrained(kind, initializer_range=0.3, **MODELS.get(kind, {})).eval()
 
 
 def prompts(seed, count=5):
@@ -36,7 +36,7 @@ def prompts(seed, count=5):
     return [[5, 6, 7, 8, 9, 10, *chance.integers(3, 6, chance.integers(1, 6)).tolist()] for _ in range(count)]
 
 
-@pytest.mark.parametrize("kind", [*MODELS, "t5"])
+@pytest.mark.parametrize("kind", [*MODELS, "t5", "rwkv"])
 def test_decoding_gives_generates_tokens_and_their_distributions(kind):
     model, given = model_of(kind), prompts(0)
     scripts = [
@@ -86,3 +86,9 @@ def test_a_batch_that_is_padded_on_the_left_is_not_packed():
     model = model_of("llama")
     batch = Padding(side="left").join([dict.fromkeys(("input_ids", "labels"), torch.tensor(ids)) for ids in prompts(0)])
     torch.testing.assert_close(model(**Packing.of(model)(batch)).loss, model(**batch).loss)
+
+
+def test_decoding_stops_at_the_end_of_the_context():
+    model, write = untrained("gpt2", n_positions=8).eval(), partial(Transcript.write, limit=20, ends=())
+    short, long = decoded(Inference(model), [[(Transcript([5] * length), write) for length in (5, 9)]], None)
+    assert (len(short.tokens), len(short.targets), len(long.targets)) == (8, 3, 0)

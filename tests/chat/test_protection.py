@@ -179,3 +179,9 @@ def test_requests_like_the_new_ones_are_told_from_others():
 
 def test_the_tiny_model_starts_out_right(chat_model):
     assert all(score(load(chat_model), mode) == 1 for mode in MODES)
+
+
+def test_unlabelled_requests_are_never_stored(train):
+    trainer = train(config={"max_forgetting": 0.5}, unlabeled=["pirate found pirate"] * 50, max_steps=8)
+    texts = tiny_chat.tokenizer().batch_decode((rows := attached(trainer.model).replay)["input_ids"][:])
+    assert 0 in rows["task"] and not any("pirate found pirate" in text for text in texts)

@@ -2,16 +2,19 @@
 
 import re
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import transformers
 import trl
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from hf_incremental import DataError
 from hf_incremental.data.chat_template import ChatTemplate
 from hf_incremental.data.padding import IGNORED
 from hf_incremental.files.conversations import conversation_of
 from hf_incremental.strategies.pseudo_rehearsal.conversations import tool_schemas
+from tests.chat import tiny_chat
 
 ENDS = {
     "smollm2": "<|im_end|>",
@@ -22,6 +25,7 @@ ENDS = {
     "mistral_7b_v0_3": "</s>",
     "phi3_5": "<|end|>",
 }
+THINKERS = {"deepseek_r1_distill": "</s>", "deepseekv3": "</s>", "olmo3_think": "</s>"}
 
 
 def template_of(name):
@@ -34,7 +38,7 @@ def template_of(name):
         "extra_special_tokens": sorted(set(re.findall(r"<\|\w+\|>|<\w+_of_turn>", text))),
     }
     words = transformers.PreTrainedTokenizerFast(tokenizer_object=core, chat_template=text, **marks)
-    return ChatTemplate(words, frozenset({words.convert_tokens_to_ids(ENDS[name])}))
+    return ChatTemplate(words, frozenset({words.convert_tokens_to_ids((ENDS | THINKERS)[name])}))
 
 
 def chat(*turns, **row):
@@ -93,3 +97,28 @@ def test_a_request_is_found_in_its_tokens(name, system):
     ids, _ = next(template.examples(chat(*TALK[1 - system : 3])))
     before, request = template.split(template.tokenizer.decode(ids))
     assert request == "Hi" and ("Be kind." in before) == bool(system)
+
+
+def test_a_call_that_the_template_would_leave_out_is_refused():
+    call = {"role": "assistant", "tool_calls": [{"function": {"name": "get_weather", "arguments": "{}"}}]}
+    with pytest.raises(DataError, match="leaves out its call of 'get_weather'"):
+        learned(template_of("smollm2"), chat(("user", "Weather?"), call))
+    assert "get_weather" in learned(template_of("deepseekv3"), chat(("user", "Weather?"), call))[0]
+
+
+@pytest.mark.parametrize("name", THINKERS)
+def test_reasoning_is_learned_after_the_prompt_that_opens_it(name):
+    template, conversation = template_of(name), chat(("user", "Why?"), ("assistant", "<think>Hmm</think>Because"))
+    (ids, _), prompt = next(template.examples(conversation)), template.prompt(conversation)
+    assert ids[: len(prompt)] == prompt and re.match(r"Hmm\s*</think>\s*Because", learned(template, conversation)[0])
+
+
+def test_a_turn_of_weight_zero_is_not_learned_with_the_next():
+    skipped = {"role": "assistant", "content": "Bad", "weight": 0}
+    assert learned(template_of("smollm2"), chat(TALK[1], skipped, TALK[2])) == ["Hello<|im_end|>"]
+
+
+def test_a_processor_lends_its_template_to_its_tokenizer():
+    processor = SimpleNamespace(tokenizer=tiny_chat.tokenizer(None), chat_template=tiny_chat.TEMPLATE)
+    assert ChatTemplate.of(tiny_chat.untrained(), processor).prompt(chat(*TALK[1:3]))[0] == 4
+    assert processor.tokenizer.chat_template is None

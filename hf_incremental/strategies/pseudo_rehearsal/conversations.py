@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 
 from hf_incremental.data import Inference
-from hf_incremental.data.chat_template import SLOT, ChatTemplate, Options, turns
+from hf_incremental.data.chat_template import END_THINK, SLOT, ChatTemplate, Options, is_thinking, turns
 from hf_incremental.data.decoding import Script, Transcript, Writing, decoded
 from hf_incremental.files.conversations import Conversation, Message
 from hf_incremental.strategies.pseudo_rehearsal import prompts
@@ -24,7 +24,6 @@ SHORT_REPLY, LONG_SHARE = 12, 0.2
 SECOND_TURN_SHARE = 0.1
 REQUEST_TEMPERATURE, REPLY_TEMPERATURE = 1.0, 0.7
 OWN_SYSTEM_PROMPTS = 3
-_THINK, _END_THINK = "<think>", "</think>"
 DESCRIPTION = "Generating replay data"
 
 
@@ -186,9 +185,9 @@ class _Writer:
     def _reply(self, limit: int, random: np.random.Generator, transcript: Transcript) -> Writing[None]:
         write = partial(transcript.write, limit, self._template.stops, random, REPLY_TEMPERATURE)
         ended, tail = (yield from write()), self._decode(transcript.tokens[-limit - 8 :])
-        if not ended and tail.rfind(_THINK) > tail.rfind(_END_THINK):
+        if not ended and is_thinking(tail):
             # The reasoning would outlast any limit, and the answer after it needs protection too.
-            transcript.tokens += self._template.following(f"\n{_END_THINK}\n\n")
+            transcript.tokens += self._template.following(f"\n{END_THINK}\n\n")
             yield from write()
 
     def _frames(

@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -14,7 +15,6 @@ from hf_incremental.data import Inference, ListedInputs
 from hf_incremental.data.decoding import Transcript
 from hf_incremental.data.examples import Examples
 from hf_incremental.data.padding import IGNORED
-from hf_incremental.data.sampling import shuffled
 from hf_incremental.files.conversations import Conversation
 from hf_incremental.state import State
 from hf_incremental.strategies.alignment.statistics import LabelStatistics
@@ -142,7 +142,7 @@ class GenerativeReplay(Strategy):
 
 
 class ConversationReplay(Strategy):
-    """A chat model writes conversations in every task, for a distillation to replay. They are never stored."""
+    """A chat model writes conversations in every task, for a distillation to replay. Those are never stored."""
 
     settings = ("generated_rows", "unlabeled_dataset")
 
@@ -160,18 +160,20 @@ class ConversationReplay(Strategy):
         held = min(MAX_HELD_ROWS, math.ceil(count / PLACES_PER_HELD_ROW)) * adapts
         replies = np.median([int((row["labels"] != IGNORED).sum()) for row in new])
         seed, tokens = (context.args.seed, context.number), [row["input_ids"].tolist() for row in new]
-        order = Order(count + held, int(np.clip(2 * replies, *LONG_REPLY)), seed, tokens, self._unlabeled)
-        written = self._write(context.inference, order)
-        written = [written[at] for at in shuffled(len(written))]
-        if count and not written:
+        order = Order(count, int(np.clip(2 * replies, *LONG_REPLY)), seed, tokens, self._unlabeled)
+        self.conversations += self._write(context.inference, order)
+        if count and not self.conversations:
             logger.warning(
                 "The model wrote no conversations, so nothing keeps its general abilities. "
                 "Give it some requests as `unlabeled_dataset`."
             )
-        self.conversations += written[held:]
-        context.held_out = (
-            self.examples(context, written[:held]).records(range(len(written[:held])), held_out=True) + context.held_out
+        if self._unlabeled and not count:
+            logger.warning("With `generated_rows` at 0, the unlabelled requests are not used.")
+        # The user's traffic must not be stored.
+        apart = (
+            self._write(context.inference, replace(order, count=held, seed=(*seed, 1), unlabeled=())) if held else []
         )
+        context.held_out = self.examples(context, apart).records(range(len(apart)), held_out=True) + context.held_out
 
     def examples(self, context: TaskContext, written: Sequence[Transcript] | None = None) -> Examples:
         rows = [one.example() for one in (self.conversations if written is None else written)]
