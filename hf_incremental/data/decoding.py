@@ -119,7 +119,7 @@ def _decode(model: Model, scripts: Sequence[Script]) -> None:
         logits, read = decoder.read([one.tokens[read:end] for one, _ in rows]), end
         asking = [row for row, (one, _) in enumerate(rows) if len(one.tokens) == end]
         found = zip(asking, *(part.cpu() for part in likeliest(logits[asking])), strict=True)
-        if ended := {row for row, values, ids in found if not _goes_on(*rows[row], (values, ids), limit)}:
+        if ended := {row for row, *own in found if not _goes_on(rows[row][0], rows[row][1], own, limit)}:
             kept = [row for row in range(len(rows)) if row not in ended]
             rows = [rows[row] for row in kept]
             decoder.keep(kept)

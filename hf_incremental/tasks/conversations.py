@@ -69,7 +69,7 @@ def for_encoder_decoder(template: ChatTemplate, conversation: Conversation, leng
 
 def requests_in(dataset: DatasetLike | None, template: ChatTemplate, length: int) -> list[Conversation]:
     """A sample of unlabelled texts or conversations, without those that leave no room for a reply."""
-    found, too_long = [], 0
+    found, too_long = list[Conversation](), 0
     for position, item in ({} if dataset is None else sample_of(dataset, MAX_REQUESTS, 0)).items():
         try:
             request = request_of(item)
