@@ -20,16 +20,15 @@ from hf_incremental.strategies.context import TaskContext
 from hf_incremental.strategies.distillation.token_losses import DISTILL_SCALE
 
 REPLAY_PER_NEW_ROW = 0.25
-# Small steps need this many conversations, or one for two new examples.
-MIN_CONVERSATIONS = 4
+# Small steps need this many conversations, or three for four new examples. With fewer, short questions or
+# instructions are lost.
+MIN_CONVERSATIONS = 6
 # A reply's first token decides its manner, and is the first to be lost.
 FIRST_TOKEN_WEIGHT = 10.0
-# Beside a stored example's. At 0.15, a tenth of the general answers were lost; at 1, the new task began to lag.
-CONVERSATION_WEIGHT = 0.7
 
 
 def conversations_per_step(context: TaskContext) -> int:
-    return math.ceil(max(REPLAY_PER_NEW_ROW * context.step_rows, min(MIN_CONVERSATIONS, context.step_rows / 2)))
+    return math.ceil(max(REPLAY_PER_NEW_ROW * context.step_rows, min(MIN_CONVERSATIONS, 0.75 * context.step_rows)))
 
 
 @dataclass
@@ -67,7 +66,7 @@ class TokenDistillation(Strategy):
             self._replayed(self._conversations[at].example(), self._conversations[at])
             for at in random.permutation(len(self._conversations))
         ]
-        self._pools = [(old, per_step, 1.0), (written, conversations_per_step(context), CONVERSATION_WEIGHT)]
+        self._pools = [(old, per_step), (written, conversations_per_step(context))]
 
         def likeliest_tokens(batch: Batch) -> list[Likeliest]:
             sizes = (self._predicted(batch["labels"]) != IGNORED).sum(1).tolist()
@@ -86,10 +85,10 @@ class TokenDistillation(Strategy):
         step, args, chosen = context.step, context.args, list[tuple[_Replayed, float]]()
         assert step
         weight = DISTILL_SCALE * context.config.distill_weight * context.emphasis * args.world_size
-        for pool, count, share in self._pools:
+        for pool, count in self._pools:
             turn = [pool[(step.state.global_step * count + at) % len(pool)] for at in range(count if pool else 0)]
             total = max(1.0, sum(float(one.weights.sum()) for one in turn))
-            chosen += [(one, share * weight / total) for one in turn]
+            chosen += [(one, weight / total) for one in turn]
         for start in range(0, len(chosen), size := args.train_batch_size * args.world_size):
             own, step.is_idle = shard(chosen[start : start + size], args.process_index, args.world_size)
             weights = torch.cat([one.weights * factor * (not step.is_idle) for one, factor in own])

@@ -19,8 +19,9 @@ from hf_incremental.strategies.pseudo_rehearsal.territory import Territory
 ODDS = {"general": 10, "near": 4, "system": 2, "own system": 16, "tools": 4, "unlabeled": 16}
 # A request ends with the first sentence that is over so many tokens long, and at twice that in any case.
 REQUEST_TOKENS = (4, 16)
-# A model decides how to answer in its first tokens, so many short replies protect more than few long ones.
-SHORT_REPLY, LONG_SHARE = 12, 0.2
+# A model decides how to answer in its first tokens, so most replies are short. It follows instructions in the later
+# ones, so most requests for a long reply set a condition.
+SHORT_REPLY, LONG_SHARE, CONDITION_SHARE = 12, 0.27, 0.7
 SECOND_TURN_SHARE = 0.1
 REQUEST_TEMPERATURE, REPLY_TEMPERATURE = 1.0, 0.7
 OWN_SYSTEM_PROMPTS = 3
@@ -148,7 +149,11 @@ class _Writer:
             if turn and self._next_turn:
                 is_ended = transcript.tokens[-1] in self._template.stops
                 transcript.tokens[len(transcript.tokens) - is_ended :] = self._next_turn
-            if not (yield from self._request(frame, random, transcript)):
+            if not (
+                yield from self._request(
+                    frame, limit > SHORT_REPLY and random.random() < CONDITION_SHARE, random, transcript
+                )
+            ):
                 return
             yield from self._reply(limit, random, transcript)
 
@@ -159,28 +164,31 @@ class _Writer:
         if self._template.following(f" {request}") not in self._territory:
             yield from self._reply(limit, random, transcript)
 
-    def _request(self, frame: _Frame, random: np.random.Generator, transcript: Transcript) -> Writing[bool]:
+    def _request(
+        self, frame: _Frame, has_condition: bool, random: np.random.Generator, transcript: Transcript
+    ) -> Writing[bool]:
         """Whether it is one to answer. The user's tokens are no targets."""
         tokens, targets, after = transcript.tokens, dict(transcript.targets), self._template.following(frame.after)
-        start, enough = (
-            len(tokens) if targets else len(self._template.ids(frame.before)) - 1,
-            random.integers(*REQUEST_TOKENS),
-        )
+        start = len(tokens) if targets else len(self._template.ids(frame.before)) - 1
         ends = self._special.union([token for token in after if self._decode(token).strip()][:1])
+        yield from self._sentences(int(random.integers(*REQUEST_TOKENS)), ends, random, transcript)
+        request = self._decode(tokens[start:], skip_special_tokens=True).strip()
+        if (is_old := self._template.following(f" {request}") not in self._territory) and has_condition:
+            tokens += self._template.following(f" {random.choice(prompts.CONDITIONS)}")
+            yield from self._sentences(0, ends, random, transcript)
+        transcript.targets = targets
+        tokens += after if is_old else []
+        return is_old
+
+    def _sentences(
+        self, enough: int, ends: set[int], random: np.random.Generator, transcript: Transcript
+    ) -> Writing[None]:
         for length in range(2 * REQUEST_TOKENS[1]):
             if (yield from transcript.write(1, ends, random, REQUEST_TEMPERATURE)):
-                tokens.pop()
-                break
-            if length >= enough and self._decode(tokens[-1]).rstrip().endswith((".", "?", "!", "。", "？")):
-                break
-        transcript.targets = targets
-        if (
-            self._template.following(f" {self._decode(tokens[start:], skip_special_tokens=True).strip()}")
-            in self._territory
-        ):
-            return False
-        tokens += after
-        return True
+                transcript.tokens.pop()
+                return
+            if length >= enough and self._decode(transcript.tokens[-1]).rstrip().endswith((".", "?", "!", "。", "？")):
+                return
 
     def _reply(self, limit: int, random: np.random.Generator, transcript: Transcript) -> Writing[None]:
         write = partial(transcript.write, limit, self._template.stops, random, REPLY_TEMPERATURE)

@@ -9,6 +9,11 @@ OPENINGS = (
     *("Summarize", "Rewrite", "Translate", "Compare", "Suggest", "Calculate", "Answer", "Your answer", "The", "A"),
     *("",) * 4,
 )
+# The model completes one of these after a request, to say how that is to be answered.
+CONDITIONS = (
+    *("Your answer must", "Your response should", "The answer should have", "Make sure to", "Be sure to include"),
+    *("Use", "Include", "Do not", "Start with", "Format it as", "Write it in", "Keep it", "First,", "Answer with"),
+)
 SYSTEM_PROMPTS = (
     "You are a helpful assistant.",
     "Answer briefly.",

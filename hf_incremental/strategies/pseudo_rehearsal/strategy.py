@@ -39,7 +39,7 @@ RANDOM_ROWS = 256
 GENERATED_ROWS, GENERATED_TOKENS = (32, 256), (32, 128)
 # Beyond so many, conversations are replayed more than once.
 MAX_CONVERSATIONS = 4096
-LONG_REPLY = (64, 256)
+LONG_REPLY = (96, 256)
 
 
 class ModelInversion(Strategy):
