@@ -33,6 +33,7 @@ SSFN_SETTINGS = {
     "ssfn_width": "width",
     "forgetting_factor": "forgetting_factor",
 }
+_ALWAYS_READ = ("hub_rows", "max_forgetting", "max_length", "rebuild_state", "note")
 
 
 def _choice(*choices: str, help: str) -> Any:
@@ -63,8 +64,12 @@ class IncrementalConfig:
         distill, distill_weight: Which outputs of the previous model the new one stays close to, and how close.
         realign_head: Whether the head is fitted to all labels after each task.
         sort_batches: Whether single-label examples are batched by length.
-        ssfn_update, ssfn_layers, ssfn_width, forgetting_factor, allow_repeat: Settings of the SSFN head.
-        hub_rows: Where a push may put the stored examples.
+        ssfn_update, ssfn_layers, ssfn_width, forgetting_factor: Settings of the SSFN head.
+        allow_repeat, restore_labels, trust_label_ids: Whether known rows, former labels and whole-number labels are
+            learned as they are given.
+        rebuild_state: Whether to fit the state to weights that were trained further elsewhere.
+        note: A remark for the task's entry in the history.
+        hub_rows: Where a push may put the stored examples and the ledger.
 
     Example:
         >>> IncrementalTrainer(model, args, incremental=IncrementalConfig(replay_per_label=20, max_forgetting=0.02))
@@ -141,12 +146,20 @@ class IncrementalConfig:
     ssfn_layers: int | None = _option(None, "Random layers of the SSFN head. By default it chooses them.")
     ssfn_width: int | None = _option(None, "Random nodes in each layer of a new SSFN head.")
     forgetting_factor: float | None = _option(None, "The λ of the update 'lwf'. A larger one favours old labels.")
-    allow_repeat: bool = _option(False, "Let an SSFN head learn a set of rows again, which doubles their weight.")
+    allow_repeat: bool = _option(False, "Learn also the rows that the model has learned, which then count twice.")
+    restore_labels: bool = _option(False, "Learn labels that were retired, renamed or merged under those names again.")
+    trust_label_ids: bool = _option(False, "Do not check that whole-number labels mean what they meant before.")
+    rebuild_state: bool = _option(
+        False,
+        "For a model that was trained further elsewhere: keep its state's rows and history, and compute the rest anew.",
+    )
+    note: str | None = _option(None, "A remark for the history, which the report shows.")
     hub_rows: str = _choice(
         "private",
         "public",
         "none",
-        help="Where a push may put the stored rows: in a private repository only, in a public one too, or nowhere.",
+        help="Where a push may put the stored rows and the ledger: in a private repository only, in a public one too, "
+        "or nowhere.",
     )
     max_length: int | None = _option(
         None,
@@ -173,7 +186,7 @@ class IncrementalConfig:
     def unused(self, read: Collection[str]) -> list[str]:
         """The fields that were set, and are not among those that a task's strategies `read`."""
         changed = (f.name for f in fields(self) if getattr(self, f.name) not in (f.default, "none"))
-        return [name for name in changed if name not in (*read, "hub_rows", "max_forgetting", "max_length")]
+        return [name for name in changed if name not in (*read, *_ALWAYS_READ)]
 
     def after(self, earlier: dict[str, Any] | None) -> "IncrementalConfig":
         """Following a task with the `earlier` settings. Whoever kept rows out of a checkpoint need not say so again."""

@@ -5,6 +5,7 @@ from functools import reduce
 from typing import Any
 
 import datasets
+import pandas as pd
 import pyarrow as pa
 import torch
 from pyarrow import compute, parquet
@@ -15,6 +16,7 @@ from hf_incremental.data.media import KINDS
 from hf_incremental.data.padding import IGNORED
 from hf_incremental.data.stored import NOTES
 from hf_incremental.head import find_head
+from hf_incremental.ledger import COLUMNS, Ledger
 from hf_incremental.strategies.alignment.statistics import DIRECTIONS, POOLED
 from hf_incremental.strategies.veto.channels import MAX_CHANNELS, site_limits
 from hf_incremental.strategies.veto.veto import PREFIX, Veto
@@ -22,6 +24,7 @@ from hf_incremental.tasks import task_type_named, task_types
 from hf_incremental.types import Model
 
 _NUMERIC = ("weight", "task", "held_out", "input_ids", "token_type_ids", "attention_mask", "pixel_values")
+LEDGER_SCHEMA = pa.schema({name: kind.replace("str", "string") for name, kind in COLUMNS.items()})
 
 
 def read_rows(content: bytes) -> datasets.Dataset:
@@ -37,6 +40,20 @@ def read_rows(content: bytes) -> datasets.Dataset:
             is_text = kind in (pa.string(), pa.large_string()) and column.name not in _NUMERIC
             _require(is_number or is_text, f"the column {column.name!r} holds {kind}")
     return datasets.Dataset(table)
+
+
+def read_ledger(content: bytes) -> pd.DataFrame:
+    table = parquet.read_table(pa.BufferReader(content)).replace_schema_metadata()
+    _require(table.schema == LEDGER_SCHEMA and not any(one.null_count for one in table.columns), "it is no ledger")
+    rows = table.to_pandas().astype(COLUMNS)
+    _require(rows["count"].between(0, 2**32).all(), "a count is unsound")
+    _require(not rows[rows["input"].duplicated(keep=False)].duplicated(["input", "label"]).any(), "a row stands twice")
+    return rows
+
+
+def check_ledger(ledger: Ledger, task: str, labels: list[str], model: Model) -> None:
+    problem = task_type_named(task)(model).target_problem([entry.target for entry in ledger.targets()], labels)
+    _require(problem is None, f"a row's label is {problem}")
 
 
 def check_settings(settings: dict[str, Any]) -> None:
@@ -61,6 +78,8 @@ def check_rows(rows: datasets.Dataset, task: str, labels: list[str], tasks: int,
         _require(name in table.column_names and not table[name].null_count, f"a row lacks the column {name!r}")
     inputs = [table[name].is_valid() for name in table.column_names if name not in (*NOTES, "labels")]
     _require(bool(inputs) and compute.all(reduce(compute.or_, inputs)).as_py(), "a row has no inputs")
+    file_hashes = table["file_hash"].drop_null().to_pylist() if "file_hash" in table.column_names else []
+    _require(all(len(bytes.fromhex(one)) == 16 for one in file_hashes), "a 'file_hash' is unsound")
     _require(table["held_out"].type == pa.bool_(), "'held_out' is not true or false")
     _require(all(type(one) is int and 0 <= one <= tasks for one in rows["task"][:]), f"a 'task' is not 0 to {tasks}")
     _require(all(_is_number(one) and 0 <= one < 2**63 for one in rows["weight"][:]), "a weight is unsound")

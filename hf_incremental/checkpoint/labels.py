@@ -4,6 +4,7 @@ import copy
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +29,7 @@ from hf_incremental.head import (
     set_head,
 )
 from hf_incremental.state import State
+from hf_incremental.tasks import task_type_named
 from hf_incremental.types import Model
 
 _PER_LABEL = ("counts", "means", "directions", "recalled", "veto.members")
@@ -60,8 +62,18 @@ def renamed(state: State, names: Mapping[str, str]) -> State:
         for entry in task.get("retention", {}).get("worst_labels", ()):
             entry["label"], confused = each([entry["label"]])[0], entry["confused_with"]
             entry["confused_with"] = dict(zip(each(confused), confused.values(), strict=True))
-    rows = state.replay and state.replay.remove_columns("label").add_column("label", each(state.replay["label"]))
-    return replace(state, labels=each(state.labels), tasks=tasks, replay=rows)
+        for key in task.keys() & {"by_label", "labels_left"}:
+            task[key] = dict(zip(each(task[key]), task[key].values(), strict=True))
+    return replace(relabelled(state, names), labels=each(state.labels), tasks=tasks)
+
+
+def relabelled(state: State, names: Mapping[str, str]) -> State:
+    """With these names for the labels of its stored examples and its ledger."""
+    target = partial(task_type_named(state.task).renamed, names=names)
+    rows = state.replay and state.replay.remove_columns("label").add_column(
+        "label", list(map(target, state.replay["label"][:]))
+    )
+    return replace(state, replay=rows, ledger=state.ledger.relabelled(target))
 
 
 def restore_head(model: Model, state: State, weights: Callable[[], Path]) -> list[str] | None:

@@ -13,7 +13,8 @@ MANIFEST = "manifest.json"
 REPLAY = "replay.parquet"
 IMPORTANCE = "importance.safetensors"
 STATISTICS = "statistics.safetensors"
-STATE_FILES = (MANIFEST, REPLAY, IMPORTANCE, STATISTICS)
+LEDGER = "ledger.parquet"
+STATE_FILES = (MANIFEST, REPLAY, IMPORTANCE, STATISTICS, LEDGER)
 POINTER = "transformers_weights"
 HIDDEN = ".incremental"
 """The start of the name of everything that saving leaves in a folder besides the checkpoint."""

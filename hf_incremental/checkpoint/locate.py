@@ -5,6 +5,7 @@ import logging
 import os
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from transformers.utils.hub import cached_file, resolve_revision
 
 from hf_incremental.architecture import is_ssfn, unwrapped
 from hf_incremental.checkpoint.containment import check_folder
-from hf_incremental.checkpoint.fingerprint import ADAPTER, Relation, names_same_base
+from hf_incremental.checkpoint.fingerprint import ADAPTER, Relation, fingerprinted, names_same_base, relation
 from hf_incremental.checkpoint.labels import restore_head, restore_stock_head, with_labels
 from hf_incremental.checkpoint.layout import (
     ADAPTER_CONFIG,
@@ -62,7 +63,7 @@ _ATTRIBUTE = "_incremental_state"
 _ADVICE = (
     "The model needs its incremental state to go on, which `save_model` writes and `save_pretrained` does not. Restore "
     "the file, name the state's folder with `incremental_state` (for a merged adapter, the adapter's), or set that to "
-    "'none' to go on without it."
+    "'none' to go on without its rows and history."
 )
 
 
@@ -90,12 +91,16 @@ def learned_labels(model: Model, state: State | None) -> list[str]:
 
 
 def find_state(
-    model: Model, source: Source | None = None, token: str | None = None, near: Iterable[Source | None] = ()
+    model: Model,
+    source: Source | None = None,
+    token: str | None = None,
+    near: Iterable[Source | None] = (),
+    rebuild: bool = False,
 ) -> State | None:
     """The model's state, checked against its weights, or None if it has none.
 
     `source` is a folder, a Hub id with an optional "@revision", or "none". `near` names folders that an adapter may
-    have been loaded from, such as its tokenizer's.
+    have been loaded from, such as its tokenizer's. With `rebuild`, the weights may have been trained further.
     """
     if source == "none":
         return None
@@ -110,7 +115,7 @@ def find_state(
         # An adapter that was loaded onto a model with a state brings its own.
         if hasattr(unwrapped(model), _ATTRIBUTE) and state_id == own_id:
             state = attached(model)
-            return state and _checked(state, model, "in memory")
+            return state and _checked(_refitted(state, model) if rebuild else state, model, "in memory")
         if record and state_id is None:
             return None
         source = _origin(model, state_id, near, is_adapter=bool(record))
@@ -123,6 +128,8 @@ def find_state(
     if is_adapters := ADAPTER in state.layers:
         name_outputs(model, state.labels)
     restore_settings(model.config, record)
+    if rebuild:
+        state = _refitted(state, model)
     is_labelled = state.method == "finetune" and task_type(model).has_labels
     with reported(f"The head in {source} cannot be read"):
         names = is_labelled and restore_head(model, state, lambda: beside(ADAPTER_WEIGHTS if is_adapters else WEIGHTS))
@@ -162,6 +169,17 @@ def _checked(state: State, model: Model, source: str) -> State:
     merged = copy.copy(state)
     merged.importance = {}
     return merged
+
+
+def _refitted(state: State, model: Model) -> State:
+    """Without all that describes the earlier weights. The next task computes it anew from the examples at hand."""
+    if relation(model, state) is not Relation.OTHER:
+        return state
+    if state.method == "ssfn":
+        raise CheckpointError("An SSFN head stores no rows to rebuild its statistics from. Teach a new head all rows.")
+    descend(model, state)
+    counts = {name: values for name, values in state.statistics.items() if name == "counts"}
+    return fingerprinted(replace(state, statistics=counts, importance={}).edited("rebuild", None), model)
 
 
 def _state_folder(folder: Path) -> Path:

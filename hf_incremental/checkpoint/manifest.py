@@ -6,11 +6,12 @@ import math
 from pathlib import Path
 from typing import Any
 
-from hf_incremental.checkpoint.history import is_sound_history
+from hf_incremental.checkpoint.history import are_sound_edits, is_sound_history
 from hf_incremental.checkpoint.layout import as_object
+from hf_incremental.checkpoint.migration import migrated
 from hf_incremental.errors import CheckpointError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 # Each entry's type, and that of its items.
 _ENTRIES: dict[str, tuple[type, type]] = {
     "id": (str, str),
@@ -32,7 +33,10 @@ def sealed(manifest: dict[str, Any]) -> bytes:
     """The file's content, with its own checksum."""
     # Through JSON first, which turns every key into a string, as the reader will see it.
     plain = json.loads(json.dumps(manifest))
-    return (json.dumps(plain | {"checksum": _own_checksum(plain)}, indent=1) + "\n").encode()
+    plain["checksum"] = _own_checksum(plain)
+    # A line for each entry: one for each number would double the size.
+    lines = (f" {json.dumps(key)}: {json.dumps(value, separators=(',', ':'))}" for key, value in plain.items())
+    return ("{\n" + ",\n".join(lines) + "\n}\n").encode()
 
 
 def parse_manifest(content: bytes, name: str) -> dict[str, Any]:
@@ -48,7 +52,10 @@ def parse_manifest(content: bytes, name: str) -> dict[str, Any]:
         )
     if manifest.pop("checksum", None) != _own_checksum(manifest):
         raise CheckpointError(f"{name} is altered: its content does not match its own checksum. Copy it again.")
-    if entry := _malformed(manifest):
+    if not (entry := _malformed(manifest)):
+        manifest = migrated(manifest)
+        entry = _malformed_since_format_2(manifest)
+    if entry:
         raise CheckpointError(f"{name} was not written by hf_incremental: its {entry!r} is missing or malformed.")
     return manifest
 
@@ -65,7 +72,11 @@ def _malformed(manifest: dict[str, Any]) -> str | None:
         "fingerprint": manifest["fingerprint"]
         and all(e.partition(":")[0].isdecimal() for e in manifest["fingerprint"]),
         "ssfn": manifest["method"] != "ssfn"
-        or all(isinstance(manifest["ssfn"].get(key), dict) for key in ("learner", "digests")),
+        or (
+            isinstance(learner := manifest["ssfn"].get("learner"), dict)
+            and _is_all(learner.get("retired", []), list, str)
+            and isinstance(manifest["ssfn"].get("digests", {}), dict)
+        ),
         "norms": _is_all(norms := manifest.get("norms", {}), dict, list)
         and all(_is_all(values, list, float) for values in norms.values()),
         "calibration": "calibration" not in manifest or _is_calibration(manifest["calibration"]),
@@ -82,6 +93,12 @@ def _is_calibration(entry: Any) -> bool:
     terms = () if entry["rule"] is None else ("length_weight", "ceiling", "distance_weight", "threshold")
     numbers = [entry.get("temperature"), *map(as_object(entry["rule"]).get, terms)]
     return all(isinstance(one, float) and math.isfinite(one) for one in numbers) and entry["temperature"] > 0
+
+
+def _malformed_since_format_2(manifest: dict[str, Any]) -> str | None:
+    if not are_sound_edits(manifest.get("edits"), len(manifest["tasks"])):
+        return "edits"
+    return None if _is_all(manifest.get("unlisted"), list, str) else "unlisted"
 
 
 def _is_all(value: Any, kind: type, item_kind: type) -> bool:

@@ -14,7 +14,8 @@ from hf_incremental.checkpoint.containment import check_model
 from hf_incremental.checkpoint.foreign_heads import ForeignHead, head_beside, head_within
 from hf_incremental.checkpoint.frozen_base import FrozenBase
 from hf_incremental.checkpoint.layout import CONFIG, STATE_ID
-from hf_incremental.checkpoint.publish import current_version
+from hf_incremental.checkpoint.locate import attach, find_state
+from hf_incremental.checkpoint.publish import current_version, settled
 from hf_incremental.errors import CheckpointError, IncrementalError
 from hf_incremental.files.table import quoted
 from hf_incremental.head import head_is_trained
@@ -151,3 +152,14 @@ class ModelSource:
         except Exception as error:  # A damaged file surfaces as whatever its parser happens to raise.
             where = "" if Path(self.name).exists() else "No folder of that name exists, and the Hub gave: "
             raise CheckpointError(f"The model {self.name} cannot be loaded. {where}{error}") from None
+
+
+def load_checkpoint(name: str, base_model: str | None = None) -> tuple[Model, Processor]:
+    """A trained model with its state, both from one version of a folder that may be being saved to."""
+
+    def load() -> tuple[Model, Processor]:
+        model, processor = ModelSource(name, base_model).load_trained()
+        attach(model, find_state(model))
+        return model, processor
+
+    return settled(name, load)

@@ -14,15 +14,14 @@ with the same weights is the checkpoint.
 
 import filecmp
 import json
-import os
 import shutil
 import uuid
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, nullcontext, suppress
 from pathlib import Path
+from typing import TypeVar
 
-from filelock import FileLock
-
+from hf_incremental.checkpoint.filesystem import copy_access, flush, locked
 from hf_incremental.checkpoint.foreign_heads import head_beside
 from hf_incremental.checkpoint.layout import (
     ADAPTER_CONFIG,
@@ -30,7 +29,10 @@ from hf_incremental.checkpoint.layout import (
     CONFIG,
     FOLDER,
     HIDDEN,
+    LEDGER,
+    MANIFEST,
     POINTER,
+    REPLAY,
     STATE_FILES,
     WEIGHTS,
     holds_adapter,
@@ -42,6 +44,8 @@ from hf_incremental.errors import CheckpointError
 
 _STAGE = f"{HIDDEN}-saving-"
 _COMPLETE = "complete"
+_READS = 10
+Loaded = TypeVar("Loaded")
 
 
 def current_version(folder: Path) -> Path:
@@ -52,6 +56,35 @@ def current_version(folder: Path) -> Path:
                 return stage
     name = Path(str(read_json(folder / CONFIG).get(POINTER, ""))).parent.name
     return folder / name if name.startswith(_STAGE) else folder
+
+
+def settled(name: str, load: Callable[[], Loaded]) -> Loaded:
+    """What `load` reads from one version of the folder `name`, also while that is being saved to."""
+    folder = Path(name)
+    for attempt in range(_READS - 1):
+        with ExitStack() as stack:
+            # A reader that may not write cannot lock, and can only try again.
+            with suppress(OSError):
+                stack.enter_context(locked(folder) if attempt else nullcontext())
+            version = _stamp(folder)
+            try:
+                loaded = load()
+            except Exception:
+                if _stamp(folder) == version:
+                    raise
+            else:
+                if _stamp(folder) == version:
+                    return loaded
+    return load()
+
+
+def _stamp(folder: Path) -> list[object]:
+    found: list[object] = [current_version(folder)]
+    for name in (CONFIG, ADAPTER_CONFIG, ADAPTER_WEIGHTS):
+        with suppress(OSError):
+            status = (folder / name).stat()
+            found.append((status.st_ino, status.st_mtime_ns))
+    return found
 
 
 def check_destination(folder: Path, adapter: bool | None = None) -> None:
@@ -76,11 +109,12 @@ def publish(folder: Path, write: Callable[[Path], None], adapter: bool = False) 
     check_destination(folder, adapter)
     with reported(f"Saving to {folder} failed", "The folder's checkpoint, if any, is whole."):
         folder.mkdir(parents=True, exist_ok=True)
-        with FileLock(folder / f"{HIDDEN}.lock"):
+        with locked(folder):
             _remove_stages(folder)
             stage = folder / f"{_STAGE}{uuid.uuid4().hex[:8]}"
             try:
-                stage.mkdir()
+                # Nobody else can read its files before they have their modes.
+                stage.mkdir(0o700)
                 write(stage)
                 _commit(stage, folder)
             finally:
@@ -91,24 +125,22 @@ def _commit(stage: Path, folder: Path) -> None:
     adapter = holds_adapter(stage)
     config, weights = (ADAPTER_CONFIG, ADAPTER_WEIGHTS) if adapter else (CONFIG, WEIGHTS)
     files = sorted(path.relative_to(stage) for path in stage.rglob("*") if path.is_file() and path != stage / config)
-    for file in files:
-        # safetensors writes files that only their owner can read, which breaks a folder that a team shares.
-        with suppress(OSError):
-            shutil.copymode(stage / config, stage / file)
+    _keep_access(stage, folder, [*files, Path(config)], weights, config)
     for path in [*stage.rglob("*"), stage]:
-        _flush(path)
+        flush(path)
     # The commit covers the weights and the state. A tokenizer that the folder lacks must be there before it.
     for file in files:
         if file.parts[0] not in (FOLDER, weights) and not (folder / file).exists():
             _place(stage / file, folder / file, stage)
     if adapter:
         (stage / _COMPLETE).touch()
-        _flush(stage)
+        flush(stage)
         _place(stage / weights, folder / weights, stage)
         _place(stage / config, folder / config, stage)
     else:
         pointer = stage / "pointer.json"
         pointer.write_text(json.dumps(read_config(stage) | {POINTER: f"{stage.name}/{WEIGHTS}"}), encoding="utf-8")
+        copy_access(stage / config, pointer)
         _place(pointer, folder / CONFIG, stage)
     for file in files:
         _place(stage / file, folder / file, stage)
@@ -122,6 +154,17 @@ def _commit(stage: Path, folder: Path) -> None:
         complete.unlink()
 
 
+def _keep_access(stage: Path, folder: Path, files: list[Path], weights: str, config: str) -> None:
+    """A file gets the mode of the one that it replaces, and a new one that of its nearest kin."""
+    for file in files:
+        kin = [f"{FOLDER}/{name}" for name in (REPLAY, LEDGER, MANIFEST) if file.parts[0] == FOLDER]
+        found = (folder / name for name in (str(file), *kin, weights) if (folder / name).is_file())
+        # safetensors writes files that only their owner can read, which breaks a new folder that a team shares.
+        copy_access(next(found, stage / config), stage / file)
+    for name in (FOLDER, "."):
+        copy_access(folder / name, stage / name)
+
+
 def _place(source: Path, target: Path, stage: Path) -> None:
     """Give `target` the content of `source` in one step, and keep `source`, which the pointer may still need."""
     spare = stage / uuid.uuid4().hex
@@ -129,19 +172,11 @@ def _place(source: Path, target: Path, stage: Path) -> None:
         spare.hardlink_to(source)
     except OSError:
         shutil.copyfile(source, spare)
-    _flush(spare)
+        copy_access(source, spare)
+    flush(spare)
     target.parent.mkdir(parents=True, exist_ok=True)
     spare.replace(target)
-    _flush(target.parent)
-
-
-def _flush(path: Path) -> None:
-    if os.name == "posix":
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+    flush(target.parent)
 
 
 def _remove_stages(folder: Path) -> None:

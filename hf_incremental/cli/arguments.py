@@ -61,6 +61,8 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
                 help="Where the checkpoint goes. It may be the model's folder.",
             )
             one.add_argument("--overwrite", action="store_true", help="Use DIR whatever it holds.")
+        if name in ("merge", "forget", "rename"):
+            one.add_argument("--note", metavar="TEXT", help="A remark for the history, which the report shows.")
         if reads:
             _add_fields(one.add_argument_group("reading data"), ReadOptions)
         return one
@@ -141,6 +143,10 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         "answers changed.",
     )
 
+    evaluate.add_argument(
+        "--max-label-drop", type=float, metavar="X", help="Exit with 1 if any of OLD's labels fell by more than X."
+    )
+
     for one in (predict, evaluate):
         # Scripts may still ask for what is now the only precision.
         one.add_argument("--float32", action="store_true", help=argparse.SUPPRESS)
@@ -148,10 +154,9 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add_report_flags(command("report", "Show what each task kept and lost.", reads=False, saves=False))
     add_push_flags(command("push", "Upload a checkpoint to the Hub, in one commit.", reads=False, saves=False))
 
-    merge = command(
-        "merge", "Combine SSFN checkpoints into the model of all their rows.", reads=False, nargs="+", action="extend"
-    )
+    merge = command("merge", "Combine SSFN checkpoints into the model of all their rows.", nargs="+", action="extend")
     merge.add_argument("--base", metavar="M", help="The checkpoint that they all continued from.")
+    merge.add_argument("--data", help="Rows that include all which several of them have learned or removed since then.")
 
     what = command("forget", "Remove rows or labels from a checkpoint.").add_mutually_exclusive_group(required=True)
     what.add_argument("--data", help="Rows to remove exactly from an SSFN head.")
@@ -160,6 +165,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     rename = command("rename", "Give a label another name.", reads=False)
     rename.add_argument("--label", required=True, help="Its present name.")
     rename.add_argument("--to", required=True, metavar="NAME", help="Its new name.")
+    rename.add_argument("--merge", action="store_true", help="Join it with the label that has that name.")
 
     arguments, rest = parser.parse_known_args(argv)
     if rest and arguments.command not in ("learn", "prepare"):
@@ -198,7 +204,10 @@ def _boolean(text: str) -> bool:
 def with_flags(message: str) -> str:
     """A message of the Python interface, with the settings that it names spelled as flags."""
     names = "|".join([*(field.name for field in fields(IncrementalConfig)), "incremental_state", "base", "base_model"])
-    names += "|threshold|top_k|spans|explain|suggest|" + "|".join(field.name for field in fields(Decoding))
+    names += "|threshold|top_k|spans|explain|suggest|overwrite|merge|" + "|".join(
+        field.name for field in fields(Decoding)
+    )
+    message = message.replace("`dataset`", "--data")
     return re.sub(f"`({names})`", lambda match: "--" + match[1].replace("_", "-"), message)
 
 

@@ -1,6 +1,7 @@
 """`hf-incremental calibrate`."""
 
 import argparse
+from collections import Counter
 from dataclasses import replace
 from typing import TextIO
 
@@ -16,6 +17,7 @@ from hf_incremental.data.digests import OVERLAP
 from hf_incremental.data.examples import Examples
 from hf_incremental.errors import DataError, IncrementalError
 from hf_incremental.files.table import quoted
+from hf_incremental.ledger import hashes
 from hf_incremental.serving.calibration import ScopeScore, calibration_error, fit_calibration
 from hf_incremental.serving.predictor import decoder_of
 from hf_incremental.serving.torch_runtime import TorchRuntime
@@ -46,7 +48,7 @@ def run(arguments: argparse.Namespace, results: TextIO) -> None:
     logits = torch.from_numpy(np.array([row for one in found for row in one.logits]))
     features = torch.from_numpy(np.array([row for one in found for row in one.features]))
     fitted = fit_calibration(state, logits[known], features[known], targets[known], arguments.reject)
-    attach(runtime.model, replace(state, calibration=fitted))
+    attach(runtime.model, replace(state, calibration=fitted).edited("calibrate", None))
     output.save(runtime.model, runtime.processor)
 
     hits = logits.argmax(1) == targets
@@ -68,13 +70,16 @@ def run(arguments: argparse.Namespace, results: TextIO) -> None:
 
 
 def _check_held_out(rows: Examples, state: State) -> None:
-    """As far as a state can tell, from its tasks' digests and from their samples of hashes or stored rows."""
+    """As far as a state can tell, from its ledger, or else its tasks' digests, samples of hashes and stored rows."""
     stored, present = state.replay.to_list() if state.replay else [], set(rows.inputs.identities)
+    listed = Counter(entry.task for entry in state.ledger.entries(hashes(rows.inputs.identities)))
     for number, task in enumerate(state.tasks, 1):
         own = rows.from_records([record for record in stored if record["task"] == number and not record["held_out"]])
-        share = rows.digest.share_of(task) if "sample" in task else 0.0
+        share = rows.digest.share_of(task)
         if len(own):
             share = sum(identity in present for identity in own.inputs.identities) / len(own)
+        if listed.total() >= OVERLAP * len(rows) and listed.most_common(1)[0][0] == task["digest"]:
+            share = 1.0
         if rows.digest.digest == task["digest"] or share >= OVERLAP:
             raise DataError(
                 f"The model has seen these rows in task {number}, and is surer of them than of new ones, of which "

@@ -2,12 +2,13 @@
 
 import argparse
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import datasets
 from tqdm.auto import tqdm
 
-from hf_incremental.checkpoint.locate import attached
+from hf_incremental.checkpoint.locate import attached, find_state
 from hf_incremental.cli.arguments import filled
 from hf_incremental.cli.summary import tell
 from hf_incremental.data.chat_template import has_template
@@ -77,3 +78,17 @@ def in_chunks(rows: datasets.Dataset, description: str) -> Iterator[list[Item]]:
         for table in rows.with_format("arrow").iter(CHUNK_ROWS):
             yield table.to_pylist()
             bar.update(len(table))
+
+
+def read_inputs(arguments: argparse.Namespace, model: Model) -> datasets.Dataset:
+    """The rows of --data, of which the ledger needs only the inputs. Tasks that it lacks need their labels too."""
+    state, task = find_state(model), task_type(model)
+    read = partial(read_examples, arguments.data, filled(ReadOptions, arguments), target=task.file_target)
+    try:
+        examples = read(known_labels=task.names)
+    except DataError:
+        if not state or state.ledger.unlisted or arguments.data == "-":
+            raise
+        examples = read(labelled=False)
+    tell(examples.notes)
+    return examples.rows

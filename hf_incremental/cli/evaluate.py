@@ -3,6 +3,7 @@
 import argparse
 import json
 import math
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from statistics import fmean
@@ -12,15 +13,19 @@ import datasets
 
 from hf_incremental.checkpoint.locate import read_manifest
 from hf_incremental.cli import drift, gate
+from hf_incremental.cli.comparison import Details
 from hf_incremental.cli.data import in_chunks, read_labelled, read_rows
 from hf_incremental.cli.summary import figure, tell
 from hf_incremental.data import Inference
 from hf_incremental.errors import CheckpointError, IncrementalError
 from hf_incremental.evaluation.report.content import finite
-from hf_incremental.files.table import cut_note
+from hf_incremental.evaluation.report.overview import as_figures
+from hf_incremental.evaluation.report.text import label_lines
+from hf_incremental.files.table import cut_note, quoted
 from hf_incremental.serving.predictor import Predictor
 from hf_incremental.serving.runtime import Description
 from hf_incremental.serving.torch_runtime import TorchRuntime
+from hf_incremental.state import former_names
 from hf_incremental.tasks import TaskType, task_type, task_type_named
 
 
@@ -34,9 +39,15 @@ class Answers:
     tokens: list[object]
     """A language model's rows."""
 
+    def rename(self, names: dict[str, str]) -> None:
+        for rows in (self.predictions, self.targets) if names else ():
+            rows[:] = [self.task.renamed(row, names) for row in rows]
+
 
 def run(arguments: argparse.Namespace, results: TextIO) -> int:
-    gate.check_flags(arguments.baseline, arguments.max_drop)
+    gate.check_flags(arguments.baseline, arguments.max_drop, arguments.max_label_drop)
+    if arguments.data is None and arguments.max_label_drop is not None:
+        raise IncrementalError("--max-label-drop needs labelled rows. Name them with --data.")
     if arguments.data is None:
         alone = drift.without_data(arguments)
         print(json.dumps({"drift": alone.as_json()}) if arguments.json else alone, file=results)
@@ -55,25 +66,41 @@ def run(arguments: argparse.Namespace, results: TextIO) -> int:
     rows = read_labelled(arguments, description) if description.labels else None
     found = _predicted(model, *rows) if rows else _scored(model, arguments)
     task, known = found.task, set(model.labels)
+    if arguments.max_label_drop is not None and not task.has_labels:
+        raise IncrementalError(f"A {description.task} model has no labels for --max-label-drop. Use --max-drop.")
+    former = _former_names(arguments.model, model.labels) if task.has_labels else {}
+    names = {old: now for old, now in former.items() if now}
+    found.rename(names)
+    by_label = task.by_label(found.predictions, found.targets) if task.has_labels else {}
     metrics = task.measure(found.predictions, found.targets) | _rejection(found)
     unknown = sum(not known.issuperset(task.labels_of(target)) for target in found.targets)
-    comparison = drifted = None
+    comparison = details = drifted = None
     if baseline:
         # Outputs that never had rows must not count: learning them would hide a fall on the others.
         old = baseline.runtime.learned_labels() if task.has_labels else []
+        if retired := [label for label in old if former.get(label, label) is None]:
+            tell([f"The comparison leaves out the retired labels {quoted(retired, 5)}."])
+        old = [names.get(label, label) for label in old if label not in retired]
         earlier = _predicted(baseline, *rows) if rows else _scored(baseline, arguments)
+        earlier.rename(names)
         if earlier.tokens != found.tokens:
             raise IncrementalError(
                 "The baseline and the model cut --data into different tokens, so their losses cannot be compared. Give "
                 "--baseline a model with the same tokenizer, and a --max-length that both can take."
             )
         before, after = (task.measure(one.predictions, one.targets, old) for one in (earlier, found))
-        comparison, drifted = (
-            gate.compare(before, after, arguments.max_drop),
-            _drift(model, baseline, arguments.max_drop),
-        )
+        comparison = gate.compare(before, after, arguments.max_drop)
+        drifted = _drift(model, baseline, arguments.max_drop)
+        if rows and task.has_labels:
+            predictions = earlier.predictions, found.predictions
+            details = Details.of(task, rows[0], found.targets, predictions, old, arguments.max_label_drop)
+    status = max((one.status for one in (comparison, details, drifted) if one), default=0)
     if arguments.json:
         compared = {"comparison": comparison.as_json()} if comparison else {}
+        if details:
+            is_gated = arguments.max_drop is not None or arguments.max_label_drop is not None
+            compared["comparison"] |= details.as_json() | {"passed": not status if is_gated else None}
+        compared |= {"labels": as_figures(by_label)} if by_label else {}
         compared |= {"drift": drifted.as_json()} if drifted else {}
         print(json.dumps(finite(metrics) | {"rows_with_unknown_label": unknown} | compared), file=results)
     else:
@@ -83,11 +110,20 @@ def run(arguments: argparse.Namespace, results: TextIO) -> int:
         if found.rejected:
             rest = f", and the rest are {metrics['accepted_accuracy']:.2%} right" if not all(found.rejected) else ""
             print(f"`predict` would reject {metrics['rejected']:.2%} of them{rest}.", file=results)
-        if comparison:
-            print(comparison, file=results)
+        table = "\n".join(label_lines(by_label, "", "--json"))
+        for part in filter(None, (table, details, comparison)):
+            print(f"\n{part}" if table else part, file=results)
         if drifted:
             print(f"\n{drifted}", file=results)
-    return max(one.status if one else 0 for one in (comparison, drifted))
+    return status
+
+
+def _former_names(name: str, labels: Sequence[str]) -> dict[str, str | None]:
+    """None are known of a stock model or an export."""
+    try:
+        return former_names(read_manifest(name)["edits"], list(labels))
+    except CheckpointError:
+        return {}
 
 
 def _drift(model: Predictor, baseline: Predictor, max_drop: float | None) -> drift.DriftComparison | None:

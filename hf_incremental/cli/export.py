@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 from typing import TextIO
 
+from hf_incremental.checkpoint.publish import settled
 from hf_incremental.cli.arguments import filled
 from hf_incremental.cli.summary import tell
 from hf_incremental.errors import DataError
@@ -15,7 +16,7 @@ from hf_incremental.serving.torch_runtime import TorchRuntime
 
 def run(arguments: argparse.Namespace, results: TextIO) -> None:
     check_folder(output := Path(arguments.output))
-    source, rows = TorchRuntime(arguments.model, arguments.base_model), []
+    source, rows = settled(arguments.model, lambda: TorchRuntime(arguments.model, arguments.base_model)), []
     if arguments.data:
         options = filled(ReadOptions, arguments)
         with stream_inputs(arguments.data, options, target=source.description.file_target) as stream:

@@ -15,6 +15,10 @@ _NAMES = {"f1": "F1 on the baseline's labels", "accuracy": "Accuracy on the base
 _ROUNDING = 1e-12
 
 
+def exceeds(drop: float, limit: float) -> bool:
+    return not drop <= limit + _ROUNDING
+
+
 @dataclass(frozen=True)
 class Comparison:
     measure: str
@@ -33,7 +37,7 @@ class Comparison:
     @property
     def passed(self) -> bool | None:
         """None without a limit. A figure that is not a number fails."""
-        return None if self.max_drop is None else self.drop <= self.max_drop + _ROUNDING
+        return None if self.max_drop is None else not exceeds(self.drop, self.max_drop)
 
     @property
     def status(self) -> int:
@@ -57,12 +61,17 @@ class Comparison:
         return f"{text}\n{'Passed' if self.passed else 'Failed'}: {limit}."
 
 
-def check_flags(baseline: str | None, max_drop: float | None) -> None:
+def check_flags(baseline: str | None, max_drop: float | None, max_label_drop: float | None = None) -> None:
     """For use before any model is loaded."""
     if baseline is not None and not baseline.strip():
         raise IncrementalError("--baseline is empty. Give it the folder or Hub id of the earlier model.")
-    if max_drop is not None and baseline is None:
-        raise IncrementalError("--max-drop needs an earlier model to compare with. Name it with --baseline.")
+    for flag, limit in (("--max-drop", max_drop), ("--max-label-drop", max_label_drop)):
+        if limit is not None and baseline is None:
+            raise IncrementalError(f"{flag} needs an earlier model to compare with. Name it with --baseline.")
+    if max_label_drop is not None and not 0 <= max_label_drop < 1:
+        raise IncrementalError(
+            f"Expected --max-label-drop to be a fraction below 1, such as 0.1, but got {max_label_drop}."
+        )
     if max_drop is not None and not 0 <= max_drop < math.inf:
         raise IncrementalError(f"Expected --max-drop to be a fraction of 0 or more, such as 0.02, but got {max_drop}.")
 

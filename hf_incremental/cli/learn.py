@@ -18,12 +18,13 @@ from transformers import (
 )
 
 from hf_incremental.checkpoint.locate import attached, learned_labels
+from hf_incremental.checkpoint.publish import settled
 from hf_incremental.checkpoint.save import save_checkpoint, saving
 from hf_incremental.cli.arguments import filled
 from hf_incremental.cli.data import read_rows, read_unlabeled
 from hf_incremental.cli.destination import Destination
 from hf_incremental.cli.learner import load_learner
-from hf_incremental.cli.summary import summary, tell
+from hf_incremental.cli.summary import LISTED_ROWS, summary, tell
 from hf_incremental.cli.training_flags import blamed_on_flags, idle_flags, training_arguments, training_values
 from hf_incremental.config import IncrementalConfig
 from hf_incremental.errors import IncrementalError
@@ -54,7 +55,7 @@ class _Guard(Strategy):
         self._destination = destination
 
     def select_examples(self, context: TaskContext) -> None:
-        if self._destination.replaces and context.args.should_save:
+        if self._destination.has_state and context.args.should_save:
             self._destination.check_replacement(context.previous, context.examples.digest.digest)
 
 
@@ -65,7 +66,7 @@ class CommandTrainer(IncrementalTrainer):
         destination.check_model(options["model"])
         with blamed_on_flags():
             super().__init__(**options, strategies=[_Guard(destination)])
-        self._destination = destination
+        self._destination, self._earlier_tasks = destination, len(self.history)
         if self.args.world_size > 1:
             atexit.register(PartialState().destroy_process_group)
         self.remove_callback(PrinterCallback)
@@ -79,7 +80,11 @@ class CommandTrainer(IncrementalTrainer):
                 save_checkpoint(self.model, self.processing_class, None)
                 return
             self._destination.save(self.model, self.processing_class)
-        print(summary(self.history, isinstance(self.model, SSFNModel), self._destination.path), file=results)
+        if len(self.history) > self._earlier_tasks:
+            wrong = self.train_dataset.select(self.wrong_corrections[:LISTED_ROWS]) if self.wrong_corrections else []
+            print(summary(self.history, isinstance(self.model, SSFNModel), self._destination.path, wrong), file=results)
+        else:
+            print(f"No row is new or corrected, so {self._destination.path} holds the model as it was.", file=results)
         if self.args.push_to_hub:
             self._push(self._destination.path)
             print(f"Pushed to {self.hub_model_id}", file=results)
@@ -89,7 +94,7 @@ def run(arguments: argparse.Namespace, results: TextIO) -> None:
     config, destination = filled(IncrementalConfig, arguments), Destination(arguments)
     values = training_values(arguments.training_flags)
     set_seed(values["seed"])
-    model, processor = load_learner(arguments, values["use_cpu"])
+    model, processor = settled(arguments.model, lambda: load_learner(arguments, values["use_cpu"]))
     task = task_type(model)
     with tempfile.TemporaryDirectory() as scratch:
         known = task.names if task.has_labels and learned_labels(model, attached(model)) else []

@@ -52,7 +52,7 @@ def load_learner(arguments: argparse.Namespace, use_cpu: bool) -> tuple[Model, P
     note_foreign_head(
         model, None if arguments.new_head or arguments.incremental_state == "none" else source.foreign_head()
     )
-    attach(model, state := find_state(model, arguments.incremental_state))
+    attach(model, state := find_state(model, arguments.incremental_state, rebuild=arguments.rebuild_state))
     is_fresh = task_type(model).has_head and not learned_labels(model, state)
     if is_ssfn(model):
         model.config.problem_type = (wanted or task_type(model)).problem_type if is_fresh else model.config.problem_type

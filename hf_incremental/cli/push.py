@@ -18,7 +18,7 @@ def run(arguments: argparse.Namespace, results: TextIO) -> None:
     # Only the stricter setting is inherited: whoever made the checkpoint cannot consent for whoever pushes it.
     withheld = read_manifest(str(folder))["settings"].get("hub_rows") == "none"
     rows = arguments.hub_rows or ("none" if withheld else "private")
-    upload = Upload(folder, rows != "none", arguments.base_model)
+    upload = Upload(folder, rows, arguments.base_model)
     private_rows = upload.has_rows and rows == "private"
     repository = Repository(
         arguments.repo, arguments.branch, None, arguments.private, private_rows, arguments.create_pr
@@ -33,3 +33,5 @@ def run(arguments: argparse.Namespace, results: TextIO) -> None:
             f"Pushed {folder} to {repository.id} as {name}, {holds}.\n{commit.pr_url or commit.commit_url}",
             file=results,
         )
+        if upload.has_ledger:
+            print("It holds the ledger, which confirms a guess at a learned row.", file=results)

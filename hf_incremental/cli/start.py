@@ -4,7 +4,11 @@ import ctypes
 import gc
 import os
 import platform
+import signal
 import sys
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from importlib import import_module
 from types import ModuleType
 
@@ -28,6 +32,16 @@ def imported(command: str) -> ModuleType:
     if "torch" in sys.modules and not sys.modules["torch"].accelerator.is_available():
         _keep_freed_memory()
     return module
+
+
+@contextmanager
+def exiting_on_signals() -> Iterator[None]:
+    """Their default ends the process at once, and would leave copies of users' rows in temporary folders."""
+    with ExitStack() as undo:
+        for name in ("SIGTERM", "SIGHUP") if threading.current_thread() is threading.main_thread() else ():
+            if (number := getattr(signal, name, None)) and signal.getsignal(number) is signal.SIG_DFL:
+                undo.callback(signal.signal, number, signal.signal(number, lambda number, _: sys.exit(128 + number)))
+        yield
 
 
 def _keep_freed_memory() -> None:

@@ -1,5 +1,6 @@
 """The user's data set, as model inputs."""
 
+from array import array
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
@@ -13,15 +14,20 @@ from hf_incremental.data.encoding import Encoder
 from hf_incremental.data.inputs import SCAN_ROWS, Inputs, Record
 from hf_incremental.data.media import Media
 from hf_incremental.data.padding import IGNORED, MASK, Batch, Padding, token_identity
+from hf_incremental.data.stored import stored_identity
 from hf_incremental.data.tokens import TokenStore
 from hf_incremental.errors import DataError
 from hf_incremental.types import Collator, DatasetLike, Model, Processor
+
+# No more than these are in memory at once.
+_FILES = 16
 
 
 class DatasetInputs(Inputs):
     """A raw, tokenized or transformed `datasets.Dataset`, or any data set with a length, such as torch's.
 
     `labels` holds each row's label as given, except that a `ClassLabel` is spelled out; it is None without labels.
+    `known` gives the start of an identity for a raw text's hash. Such texts are tokenized only by `load`.
     """
 
     def __init__(
@@ -31,6 +37,7 @@ class DatasetInputs(Inputs):
         processor: Processor | None = None,
         collator: Collator | None = None,
         keep_columns: bool = False,
+        known: Mapping[int, int] | None = None,
     ) -> None:
         if isinstance(dataset, Mapping | torch.utils.data.IterableDataset) or not hasattr(dataset, "__len__"):
             raise DataError(f"Expected the rows of one split, got {type(dataset).__name__}.")
@@ -43,10 +50,10 @@ class DatasetInputs(Inputs):
         self.label_names = list(getattr(dataset, "label_names", ()))
         self.processor = processor
         self.media = Media(self._dataset, self._collation, model, processor)
-        self._tokens = TokenStore(SCAN_ROWS)
-        self.labels, self.lengths = self._scan()
-        limit = self._encoder and self._encoder.max_tokens
-        self.cut = int((self.lengths >= limit).sum()) if limit else 0
+        self._tokens, self._text_hashes = TokenStore(SCAN_ROWS), array("Q")
+        self.text_hashes = self._text_hashes
+        self.labels, self.lengths = self._scan(known)
+        self.max_tokens = self._encoder.max_tokens if self._encoder else None
 
     def __len__(self) -> int:
         return len(self._dataset)
@@ -61,6 +68,14 @@ class DatasetInputs(Inputs):
         if max(positions, default=0) >= len(self._tokens):
             return super().unpadded(positions)
         return [self._tokens[position] for position in positions]
+
+    @cached_property
+    def identities(self) -> list[bytes]:
+        """An image or a recording is known by its file, whatever a transform makes of it."""
+        if not self.media.column:
+            return super().identities
+        chunks = (range(start, min(start + _FILES, len(self))) for start in range(0, len(self), _FILES))
+        return [stored_identity(record) for chunk in chunks for record in self.media.records(chunk)]
 
     def extras(self, positions: Sequence[int]) -> Batch:
         return {key: self._collation(self._items(positions))[key] for key in self._extra_keys}
@@ -100,10 +115,13 @@ class DatasetInputs(Inputs):
 
     def _items(self, positions: Sequence[int]) -> list[Any]:
         if hasattr(self._dataset, "__getitems__"):
-            return self._dataset.__getitems__(list(positions))
+            # A `Dataset` reads a range as one slice.
+            return self._dataset.__getitems__(
+                positions if isinstance(self._dataset, datasets.Dataset) else list(positions)
+            )
         return [self._dataset[position] for position in positions]
 
-    def _scan(self) -> tuple[list[Any] | None, np.ndarray]:
+    def _scan(self, known: Mapping[int, int] | None) -> tuple[list[Any] | None, np.ndarray]:
         labels: list[Any] = []
         lengths: list[int] = []
         identities: list[bytes] = []
@@ -112,17 +130,39 @@ class DatasetInputs(Inputs):
             if self._encoder:
                 self._require_inputs(items, start, self._encoder)
             if self._encoder and self._encoder.is_text:
-                tokens = self._encoder.tokens(items)
-                self._tokens.add({key: rows for key, rows in tokens.items() if key in self._collation.inputs})
-                texts = tokens["input_ids"]
-                lengths += map(len, texts)
-                identities += map(token_identity, texts)
+                found = self._identified(items, start, known, self._encoder)
+                lengths += [length for length, _ in found]
+                identities += [identity for _, identity in found]
             else:
                 lengths += map(_length, items)
             labels += self._collation.labels(items)
         if identities:
             self.identities = identities
         return self._named(labels) or None, np.array(lengths)
+
+    def _identified(
+        self, items: list[Any], start: int, known: Mapping[int, int] | None, encoder: Encoder
+    ) -> list[tuple[int, bytes]]:
+        """Each text's length and identity."""
+        keys: list[int | None] = [None] * len(items)
+        if known is not None and not encoder.is_words:
+            hashes = list(map(encoder.text_hash, items))
+            self._text_hashes.extend(hashes)
+            keys = list(map(known.get, hashes))
+        unknown = [item for item, key in zip(items, keys, strict=True) if key is None]
+        tokens = encoder.tokens(unknown) if unknown else {"input_ids": []}
+        if len(unknown) == len(items) and len(self._tokens) == start:
+            self._tokens.add({key: rows for key, rows in tokens.items() if key in self._collation.inputs})
+        found = ((len(ids), token_identity(ids)) for ids in tokens["input_ids"])
+        return [next(found) if key is None else (0, key.to_bytes(8, "little")) for key in keys]
+
+    def load(self, positions: Sequence[int]) -> None:
+        waiting = [position for position in positions if not self.lengths[position]] if self.text_hashes else []
+        for start in range(0, len(waiting), SCAN_ROWS):
+            assert self._encoder
+            chunk = waiting[start : start + SCAN_ROWS]
+            for position, ids in zip(chunk, self._encoder.tokens(self._items(chunk))["input_ids"], strict=True):
+                self.lengths[position], self.identities[position] = len(ids), token_identity(ids)
 
     @staticmethod
     def _require_inputs(items: list[Any], start: int, encoder: Encoder) -> None:

@@ -1,5 +1,6 @@
 """Turn raw texts, images and audio into model inputs."""
 
+import hashlib
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from typing import Any
@@ -75,6 +76,10 @@ class Encoder:
 
     def tokens(self, items: Sequence[Item]) -> Mapping[str, list[list[int]]]:
         return self._tokenize(items, padding=False)
+
+    def text_hash(self, item: Item) -> int:
+        text = ascii([item[column] for column in self.columns])
+        return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest())
 
     def words(self, item: Item) -> list[str]:
         value = item[self.columns[0]]

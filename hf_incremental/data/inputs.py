@@ -34,17 +34,26 @@ class Inputs(ABC):
     padding: Padding
     label_names: Sequence[str] = ()
     """All names of a `ClassLabel`, with examples or not."""
-    cut = 0
-    """How many texts fill the model's length, and so may have lost their end."""
+    max_tokens: int | None = None
+    text_hashes: Sequence[int] = ()
+    """Of each row's raw text, where rows are such."""
 
     def __len__(self) -> int:
         return len(self.lengths)
+
+    @property
+    def cut(self) -> int:
+        """How many texts fill the model's length, and so may have lost their end."""
+        return int((self.lengths >= self.max_tokens).sum()) if self.max_tokens else 0
 
     @abstractmethod
     def batch(self, positions: Sequence[int]) -> Batch: ...
 
     def unpadded(self, positions: Sequence[int]) -> list[Batch]:
         return split(self.batch(positions)) if len(positions) else []
+
+    def load(self, positions: Sequence[int]) -> None:  # noqa: B027
+        """Give these rows their lengths and whole identities, if they were passed over as known."""
 
     def extras(self, positions: Sequence[int]) -> Batch:
         """What the rows carry for a custom loss, such as weights. Replay rows do not store it."""
@@ -91,6 +100,7 @@ class SubsetInputs(Inputs):
     def __init__(self, source: Inputs, positions: Sequence[int]) -> None:
         self._source, self._positions = source, np.asarray(positions, dtype=int)
         self.lengths, self.padding = source.lengths[self._positions], source.padding
+        self.label_names, self.max_tokens = source.label_names, source.max_tokens
 
     def _within(self, positions: Sequence[int]) -> list[int]:
         return self._positions[list(positions)].tolist()
@@ -112,7 +122,8 @@ class SubsetInputs(Inputs):
 
     @cached_property
     def identities(self) -> list[bytes]:
-        return [self._source.identities[position] for position in self._positions]
+        identities = self._source.identities
+        return [identities[position] for position in self._positions.tolist()]
 
 
 class JoinedInputs(Inputs):

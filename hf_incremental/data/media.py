@@ -56,7 +56,10 @@ class Media:
 def _content(cell: Any) -> bytes:
     """A path would mean nothing on another machine."""
     if isinstance(cell, Mapping):
-        return cell.get("bytes") or Path(cell["path"]).read_bytes()
+        try:
+            return cell.get("bytes") or Path(cell["path"]).read_bytes()
+        except OSError as error:
+            raise DataError(f"{cell['path']} cannot be read: {error.strerror}. Replace or remove it.") from None
     file = io.BytesIO()
     open_image(cell).save(file, "PNG")
     return file.getvalue()

@@ -1,7 +1,8 @@
 """What a model is to predict for each example, and how that is scored. `TaskType` adds how it is learned."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Sequence
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -10,10 +11,13 @@ from torch import Tensor, nn
 from hf_incremental.architecture import inputs_of
 from hf_incremental.data.inputs import Inputs
 from hf_incremental.data.padding import MASK, Batch
+from hf_incremental.label_counts import LabelCounts
 from hf_incremental.types import Model, Outputs
 
 # The share of examples whose losses count as outliers, where a loss has no scale of its own.
 OUTLIERS = 0.1
+Findings = set[tuple[Any, ...]]
+"""What an example holds, such as labels or entities. Each starts with its label."""
 
 
 class Objective(ABC):
@@ -100,8 +104,29 @@ class Objective(ABC):
         """The `metric`, as far as these labels go."""
         return self.metrics(predictions, targets)[self.metric]
 
+    def by_label(self, predictions: Sequence[Any], targets: Sequence[Any]) -> dict[str, LabelCounts]:
+        found, true = self._findings(predictions, targets)
+        right = [ours & theirs for ours, theirs in zip(found, true, strict=True)]
+        counts = [Counter(finding[0] for row in rows for finding in row) for rows in (true, found, right)]
+        return {label: LabelCounts(*(one[label] for one in counts)) for label in sorted(counts[0] | counts[1])}
+
+    def finding_types(self, labels: Collection[str]) -> set[str]:
+        """What findings with these labels start with."""
+        return set(labels)
+
+    def is_right(self, prediction: Any, target: Any) -> bool:
+        return self.metrics([prediction], [target])["accuracy"] == 1
+
+    def _findings(self, predictions: Sequence[Any], targets: Sequence[Any]) -> tuple[list[Findings], list[Findings]]:
+        found, true = ([{(label,) for label in self.labels_of(row)} for row in rows] for rows in (predictions, targets))
+        return found, true
+
     def labels_of(self, target: Any) -> list[str]:
         return []
+
+    @classmethod
+    def renamed(cls, target: Any, names: Mapping[str, str]) -> Any:
+        return [cls.renamed(one, names) for one in target] if isinstance(target, list) else names.get(target, target)
 
     def within(self, target: Any, known: Collection[str]) -> Any:
         """As much of a target as a model with these labels can be asked for, or None."""

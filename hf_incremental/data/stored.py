@@ -1,5 +1,6 @@
 """The rows that a checkpoint stores."""
 
+import hashlib
 from collections.abc import Sequence
 from functools import cached_property
 
@@ -9,14 +10,34 @@ import torch
 
 from hf_incremental.data.inputs import Inputs, Record
 from hf_incremental.data.media import KINDS
-from hf_incremental.data.padding import Batch, length, token_identity
+from hf_incremental.data.padding import Batch, identity, length, token_identity
+from hf_incremental.files.metadata import without_metadata
 
-NOTES = ("label", "weight", "task", "held_out", "text", "text_pair")
+NOTES = ("label", "weight", "task", "held_out", "text", "text_pair", "file_hash")
 """The columns that are neither an unpadded model input, nor an image or audio file."""
 _NOT_INPUTS = {*NOTES, *KINDS}
 
 
+def stored_identity(record: Record) -> bytes:
+    if record.get("file_hash"):
+        return bytes.fromhex(record["file_hash"])
+    if file := next(filter(None, map(record.get, KINDS)), None):
+        return hashlib.sha256(file).digest()[:16]
+    if record.get("input_ids"):
+        return token_identity(record["input_ids"])
+    return identity({key: torch.tensor(value) for key, value in _inputs(record).items()})
+
+
+def _storable(record: Record) -> Record:
+    """A file loses its metadata, and is still known by the hash of what the user gave."""
+    files = {
+        kind: without_metadata(kind, record[kind]) for kind in KINDS if record.get(kind) and not record.get("file_hash")
+    }
+    return record | files | {"file_hash": stored_identity(record).hex()} if files else record
+
+
 def table_of(records: Sequence[Record]) -> datasets.Dataset:
+    records = list(map(_storable, records))
     columns = dict.fromkeys(key for record in records for key in record)
     return datasets.Dataset.from_dict({key: [record.get(key) for record in records] for key in columns})
 
@@ -34,9 +55,7 @@ class StoredInputs(Inputs):
 
     @cached_property
     def identities(self) -> list[bytes]:
-        if not all(record.get("input_ids") for record in self._records):
-            return super().identities
-        return [token_identity(record["input_ids"]) for record in self._records]
+        return list(map(stored_identity, self._records))
 
     def batch(self, positions: Sequence[int]) -> Batch:
         return self.padding.join(self.unpadded(positions))

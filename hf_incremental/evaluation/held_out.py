@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from hf_incremental.data.examples import Examples
+from hf_incremental.evaluation.uncertainty import paired_margin
 
 WORST_LABELS = 10
 CONFUSIONS = 3
@@ -71,6 +72,14 @@ class HeldOutSet:
             for found in (self.before, predictions)
         )
         return before - after if self.examples.task_type.metric != "loss" else (after - before) / max(before, 1e-12)
+
+    def margin(self, predictions: Sequence[Any], before_task: int) -> float:
+        """The uncertainty of a classifier's `forgotten`."""
+        rows = [at for task, (positions, _) in self.groups.items() if task < before_task for at in positions]
+        hits = Counter(
+            (self.before[at] == self.examples.targets[at], predictions[at] == self.examples.targets[at]) for at in rows
+        )
+        return paired_margin(hits[True, False], hits[False, True], len(rows))
 
     def worst_labels(self, predictions: Sequence[Any], old: Collection[str]) -> list[dict[str, Any]]:
         """The old labels of a classifier that lost most, and the new labels that their rows now get."""

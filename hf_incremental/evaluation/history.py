@@ -1,12 +1,18 @@
 """A task's record, as metrics and in words."""
 
+import copy
 import logging
 from collections.abc import Sequence
+from itertools import product
 from typing import Any
 
-from hf_incremental.evaluation.transfer import HELD_OUT, transfer_metrics
+from hf_incremental.evaluation.transfer import HELD_OUT, Score, earlier_score, fall, gains, transfer_metrics
+from hf_incremental.evaluation.uncertainty import FEW_ROWS, MEASURABLE_ROWS
 
 logger = logging.getLogger(__name__)
+# The whole matrix of 34 tasks. Beyond that, the earliest rows keep their own task and one score for all before it.
+KEPT_SCORES = 600
+_DETAILS = (("shutoff", "layers"), ("drift", "kinds"), ("drift", "worst"))
 UNMEASURED = (
     "There are no old rows that were not trained on. `prepare` holds some out of a sample of the old data, and a "
     "model that has labels also takes them from the evaluation rows."
@@ -25,23 +31,36 @@ def verdict(history: Sequence[dict[str, Any]]) -> str | None:
     measured, limit, held = (forgetting[key] for key in ("measured", "limit", "held"))
     if measured is None:
         return f"not measured{'' if limit is None else ', so the limit could not be checked'}. {UNMEASURED}"
-    parts, retention = [changed_answers(record["drift"])] if "drift" in record else [], record.get("retention", {})
-    old, unit = [score for score in retention.get("scores", ()) if score["task"] < task], "%"
-    if old:
-        sizes = [score["rows"] for score in old]
-        # F1 scores every task on all the evaluation rows.
-        rows = max(sizes) if retention["measure"] == "f1" and retention["source"] != HELD_OUT else sum(sizes)
-        if parts:
-            before, after = (sum(score["rows"] * score[key] for score in old) for key in ("before", "after"))
-            measured = after / max(before, 1e-12) - 1
-        if retention["measure"] == "loss":
-            text = f"the old rows' loss {'rose' if measured > 0 else 'fell'} by"
-        else:
-            unit, text = " points", f"the old labels {'lost' if measured >= 0 else 'gained'}"
-        parts.append(f"{text} {100 * abs(measured):.1f}{unit} on the {source_name(retention['source'])} ({rows:,})")
+    parts = [changed_answers(record["drift"])] if "drift" in record else []
+    is_loss = record.get("retention", {}).get("measure", "loss") == "loss"
+    if (old := earlier_score(record, task)) and is_loss:
+        rise = old.after / max(old.before or 0, 1e-12) - 1 if parts else measured
+        change = f"{'rose' if rise > 0 else 'fell'} by {100 * abs(rise):.1f}%"
+        parts.append(f"the old rows' loss {change} on the {source_name(old.source)} ({old.rows:,})")
+    elif old:
+        parts.append(_lost_points(record, old))
     if limit is not None:
-        parts.append(f"the limit of {100 * limit:g}{unit} {'held' if held else 'was exceeded'}")
+        parts.append(
+            f"the limit of {100 * limit:g}{'%' if is_loss else ' points'} {'held' if held else 'was exceeded'}"
+        )
     return "; ".join(parts)
+
+
+def _lost_points(record: dict[str, Any], old: Score) -> str:
+    forgetting, source = record["forgetting"], source_name(old.source)
+    evaluation = {} if old.source == HELD_OUT else record.get("evaluation", {})
+    rows, after = (
+        evaluation.get("old_rows", old.rows),
+        evaluation.get(f"old_{record['retention']['measure']}", old.after),
+    )
+    if rows < MEASURABLE_ROWS:
+        return f"not measured, since the {source} of the old labels are too few ({rows:,})"
+    # The difference of the figures as they are shown.
+    lost = round(100 * (after + forgetting["measured"]), 1) - round(100 * after, 1)
+    margin = f" ± {100 * forgetting['margin']:.1f}" if "margin" in forgetting and rows < FEW_ROWS else ""
+    return (
+        f"the old labels {'lost' if lost >= 0 else 'gained'} {abs(lost):.1f}{margin} points on the {source} ({rows:,})"
+    )
 
 
 def changed_answers(drift: dict[str, Any]) -> str:
@@ -78,10 +97,31 @@ def with_drift(record: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def abridged(record: dict[str, Any]) -> dict[str, Any]:
-    """Only the latest task keeps its details, so that the manifest stays small."""
-    details = {"shutoff": ("layers",), "drift": ("kinds", "worst")}
-    return record | {
-        name: {key: value for key, value in record[name].items() if key not in details[name]}
-        for name in details.keys() & record.keys()
-    }
+def abridged(history: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """So that the manifest grows only in proportion to the tasks. The transfer metrics stay what they were."""
+    history = copy.deepcopy(history)
+    for entry, (name, detail) in product(history[:-1], _DETAILS):
+        entry.get(name, {}).pop(detail, None)
+    # Evaluation rows tell more of each label than the few held-out ones of a later task.
+    counted = [entry for entry in history if "by_label" in entry]
+    kept = next((entry for entry in reversed(counted) if "rows" in entry["evaluation"]), counted and counted[-1])
+    for entry in (entry for entry in counted if entry is not kept):
+        del entry["by_label"]
+    measured = [(number, entry) for number, entry in enumerate(history, 1) if entry.get("retention")]
+    whole = [
+        (number, entry)
+        for number, entry in measured
+        if "earlier" not in entry["retention"] and earlier_score(entry, number)
+    ]
+    while len(whole) > 2 and sum(len(entry["retention"]["scores"]) for _, entry in whole) > KEPT_SCORES:
+        (number, entry), (following, heir) = whole.pop(0), whole[0]
+        steps = gains(history[:following])
+        for score in heir["retention"]["scores"]:
+            own = steps.get(score["task"], [])
+            score["so_far"] = [sum(own) + fall(own), -fall(own)] if len(own) > 1 else own
+        pooled, retention = earlier_score(entry, number), entry["retention"]
+        assert pooled
+        retention.pop("worst_labels", None)
+        retention["earlier"] = {"rows": pooled.rows, "before": pooled.before, "after": pooled.after}
+        retention["scores"] = [score for score in retention["scores"] if score["task"] == number]
+    return history

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from functools import reduce
+from itertools import compress
 from typing import Any
 
 from hf_incremental.config import IncrementalConfig
@@ -14,10 +15,10 @@ from hf_incremental.data.streams import content_of
 from hf_incremental.errors import IncrementalError
 from hf_incremental.evaluation.held_out import HeldOutSet
 from hf_incremental.evaluation.history import UNMEASURED
-from hf_incremental.evaluation.transfer import HELD_OUT, History
+from hf_incremental.evaluation.transfer import EVALUATION, HELD_OUT, History
+from hf_incremental.ledger import Ledger, hashes
 
 logger = logging.getLogger(__name__)
-EVALUATION = "evaluation rows"
 # About so many held-out examples are scored, unless a limit on forgetting is stated.
 MEASURED_ROWS = 512
 
@@ -48,6 +49,7 @@ class Retention:
         training: Examples,
         evaluation: Sequence[Examples],
         stored: tuple[list[Record], list[Record]],
+        ledger: Ledger,
     ) -> None:
         self._inference, self._limit, self._has_old = inference, config.max_forgetting, has_old
         self._task, self._number, self._owner = training.task_type, len(history) + 1, owner
@@ -56,7 +58,7 @@ class Retention:
             raise IncrementalError(
                 f"`max_forgetting` is a fraction, and {limit:g} allows all. For two points, give 0.02."
             )
-        self._evaluated = self._from_evaluation(training, evaluation, stored[0], history) if evaluation else None
+        self._evaluated = self._from_evaluation(training, evaluation, stored, history, ledger) if evaluation else None
         self.held_out_set = self._evaluated if self._evaluated and self._evaluated.groups else None
         """What the accuracy matrix is measured on."""
         if stored[1] and not (self._sees_old or (self.held_out_set and not has_old)):
@@ -81,12 +83,21 @@ class Retention:
             record["evaluation"] = self._metrics(self._evaluated, after[id(self._evaluated)])
         if self._left_out:
             record["evaluation"]["trained_rows_left_out"] = self._left_out
+        if (scored := self._evaluated or held) and self._task.has_labels:
+            counts = self._task.by_label(after[id(scored)], scored.examples.targets)
+            record["by_label"] = {label: list(one) for label, one in counts.items()}
         if held:
             record["retention"] = self._matrix_row(held, after[id(held)])
         if self._has_before:
             measured = held.forgotten(after[id(held)], self._number) if held else None
+            if measured is not None and held is self._evaluated:
+                # F1 over all old labels is not the mean of their tasks', and one figure should stand for both.
+                found, name = record["evaluation"], f"old_{self._task.metric}"
+                measured = found[f"{name}_before"] - found[name] if f"{name}_before" in found else measured
             kept = None if measured is None or self._limit is None else measured <= self._limit + 1e-12
             record["forgetting"] = {"measured": measured, "limit": self._limit, "held": kept}
+            if held and measured is not None and self._task.metric == "accuracy" and self._task.has_labels:
+                record["forgetting"]["margin"] = held.margin(after[id(held)], self._number)
         return record
 
     @property
@@ -97,11 +108,18 @@ class Retention:
         return list({id(held): held for held in (self._evaluated, self.held_out_set) if held}.values())
 
     def _from_evaluation(
-        self, training: Examples, parts: Sequence[Examples], replayed: list[Record], history: History
+        self,
+        training: Examples,
+        parts: Sequence[Examples],
+        stored: tuple[list[Record], list[Record]],
+        history: History,
+        ledger: Ledger,
     ) -> HeldOutSet | None:
         examples = reduce(Examples.then, parts)
-        trained = {*training.inputs.identities, *training.from_records(replayed).inputs.identities}
-        fair = [position for position, key in enumerate(examples.inputs.identities) if key not in trained]
+        replayed, held = (set(training.from_records(records).inputs.identities) for records in stored)
+        trained, keys = {*training.inputs.identities, *replayed}, examples.inputs.identities
+        trained |= set(compress(keys, ledger.knows(hashes(keys)))) - held
+        fair = [position for position, key in enumerate(keys) if key not in trained]
         self._left_out = len(examples) - len(fair)
         if not fair:
             logger.warning("All evaluation rows are also trained on, so the task's own metrics leave them out.")

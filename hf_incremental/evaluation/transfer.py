@@ -11,6 +11,7 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 History = Sequence[Mapping[str, Any]]
+EVALUATION = "evaluation rows"
 HELD_OUT = "rows set aside"
 """The held-out set, as manifests name it."""
 MEASURES = {"f1": "F1", "accuracy": "accuracy", "loss": "loss"}
@@ -24,6 +25,8 @@ class Score(NamedTuple):
     after: float
     rows: int
     source: str
+    so_far: list[float] | None = None
+    """Gains that stand for all up to this one, where the history has dropped the earlier scores."""
 
 
 def main_measure(metrics: Mapping[str, Any]) -> str | None:
@@ -45,7 +48,9 @@ def recorded_scores(history: History) -> dict[int, dict[int, Score]]:
             continue
         for score in sorted(retention["scores"], key=lambda score: score["task"]):
             if (after := _number(score.get("after"))) is not None:
-                one = Score(_number(score.get("before")), after, score["rows"], retention["source"])
+                one = Score(
+                    _number(score.get("before")), after, score["rows"], retention["source"], score.get("so_far")
+                )
                 found.setdefault(learned, {})[score["task"]] = one
     return found
 
@@ -66,9 +71,28 @@ def gains(history: History) -> dict[int, list[float]]:
     found = {}
     for task in scores.get(len(history), {}):
         column = {learned: row[task] for learned, row in scores.items() if task in row}
-        if steps := _steps(task, column, prepared):
-            found[task] = [sign * step for step in steps]
+        if steps := _steps(task, column, prepared, sign):
+            found[task] = steps
     return found
+
+
+def fall(steps: Sequence[float]) -> float:
+    """From the best earlier score: the worst sum of the latest steps."""
+    return 0 - min(accumulate(reversed(steps)))
+
+
+def earlier_score(entry: Mapping[str, Any], number: int) -> Score | None:
+    """Over the rows of all tasks before task `number`, whose entry this is."""
+    retention = entry.get("retention") or {"scores": []}
+    if pooled := retention.get("earlier"):
+        return Score(pooled["before"], pooled["after"], pooled["rows"], retention["source"])
+    scores = [one for one in retention["scores"] if one["task"] < number and _number(one["after"]) is not None]
+    if not sum(sizes := [one["rows"] for one in scores]):
+        return None
+    before, after = ([one[key] for one in scores] for key in ("before", "after"))
+    # F1 scores every task on all the evaluation rows.
+    rows = max(sizes) if retention["measure"] == "f1" and retention["source"] != HELD_OUT else sum(sizes)
+    return Score(None if None in before else fmean(before, sizes), fmean(after, sizes), rows, retention["source"])
 
 
 def transfer_metrics(history: History) -> dict[str, float]:
@@ -82,8 +106,7 @@ def transfer_metrics(history: History) -> dict[str, float]:
     metrics = {f"average_{measure}": fmean(score.after for score in scores[len(history)].values())}
     if changes := gains(history).values():
         metrics["backward_transfer"] = fmean(sum(steps) for steps in changes)
-        # The fall from the best earlier score is the worst sum of the latest steps.
-        metrics["forgetting"] = fmean(0 - min(accumulate(reversed(steps))) for steps in changes)
+        metrics["forgetting"] = fmean(map(fall, changes))
     # The baseline is a model that has learned no label, and so scores 0. Its loss was never measured.
     if measure != "loss":
         first = 1 if 0 in scores.get(1, {}) else 2
@@ -93,20 +116,24 @@ def transfer_metrics(history: History) -> dict[str, float]:
     return metrics
 
 
-def _steps(task: int, column: Mapping[int, Score], prepared: set[int]) -> list[float]:
+def _steps(task: int, column: Mapping[int, Score], prepared: set[int], sign: int) -> list[float]:
     """`prepare` changes no weight, so its entries neither gain anything nor leave a gap."""
     steps, reached, last = [], task, column.get(task)
     for learned, score in column.items():
         if learned <= task:
             continue
         adjacent = prepared.issuperset(range(reached + 1, learned))
-        if adjacent and learned in prepared:
+        if score.so_far:
+            steps = list(score.so_far)
+        elif score.so_far is not None:
+            return []
+        elif adjacent and learned in prepared:
             steps.append(0.0)
         elif adjacent and score.before is not None:
-            steps.append(score.after - score.before)
+            steps.append(sign * (score.after - score.before))
         elif last and last.source == score.source == HELD_OUT and last.rows == score.rows:
             # Only rows that the checkpoint stores are known to be the same across a gap.
-            steps.append(score.after - last.after)
+            steps.append(sign * (score.after - last.after))
         else:
             return []
         reached, last = learned, score

@@ -53,13 +53,14 @@ def read_examples(
     default_split: str = "train",
     training: bool = True,
     templated: bool = False,
+    labelled: bool = True,
 ) -> LoadedRows:
     """Read a file, a folder or a Hub data set. `known_labels` are the model's labels, in id order.
 
     With `training`, a row without a label is an error. Without it, such rows are skipped, and they and the labels
     that the model does not know are counted in the notes.
     """
-    request = Request(options, default_split, target, predicting=False, templated=templated)
+    request = Request(options, default_split, target, predicting=not labelled, templated=templated)
     with open_table(source, request) as table:
         if read := chat_reader(table, request):
             return _conversations(table, read)

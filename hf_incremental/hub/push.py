@@ -12,7 +12,7 @@ from hf_incremental.files.table import quoted
 from hf_incremental.hub.card import model_card
 from hf_incremental.hub.edits import CARD, local_card
 from hf_incremental.hub.repository import Commit, Repository, explained, is_weights
-from hf_incremental.hub.upload import ROWS, Upload
+from hf_incremental.hub.upload import HASHES, ROWS, Upload
 
 logger = logging.getLogger(__name__)
 
@@ -38,6 +38,8 @@ def push(
     with explained(f"The push to {repository.id} failed", safe), repository.branch_for(*origin) as head:
         if not (overwrite or head.is_fork):
             repository.check_parent(head, *origin)
+        if upload.hub_rows == "none" or not (upload.hub_rows == "public" or repository.is_private()):
+            upload.withhold_hashes()
         conflict = repository.create_pr and not repository.is_parent(head, *origin)
         commit = _commit(upload, head, metadata or {}, message, _CONFLICT if conflict else None)
     if conflict:
@@ -46,6 +48,8 @@ def push(
         logger.warning(f"{repository.id} keeps weights that this push did not update: {quoted(head.exports, 5)}.")
     if not upload.has_rows:
         _warn_of_earlier_rows(repository, head)
+    if HASHES in head.files and not upload.has_ledger:
+        logger.warning(f"This commit holds no ledger of learned rows, but earlier commits of {repository.id} still do.")
     if not repository.create_pr:
         with explained(f"The checkpoint is in {repository.id}, but its tag is not", "Push again to add the tag."):
             repository.tag(len(upload.manifest["tasks"]), commit.oid)
@@ -67,6 +71,8 @@ def _commit(
     # Large uploads take long, and nothing is visible before the commit.
     upload.check_unchanged()
     repository.check_visibility()
+    if upload.has_ledger and upload.hub_rows == "private" and not repository.is_private():
+        raise CheckpointError(f"{repository.id} became public during the push, so nothing was committed. Push again.")
     if not (proposed or head.is_fork) and head.sha and head.manifest and len(head.manifest["tasks"]) < tasks:
         # In case the push before this one failed between its commit and its tag, or was a pull request.
         repository.tag(len(head.manifest["tasks"]), head.sha, move=False)

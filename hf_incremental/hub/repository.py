@@ -165,6 +165,9 @@ class Repository:
         commits = all_commits(self.api, self.id)
         return next((ref for sha, ref in commits if self.api.file_exists(self.id, name, revision=sha)), None)
 
+    def is_private(self) -> bool:
+        return self.api.model_info(self.id).private is True
+
     def check_visibility(self) -> None:
         """Asked anew each time, since it can be changed on the Hub at any moment."""
         if not (self._private_rows or self._wants_private) or (private := self.api.model_info(self.id).private):

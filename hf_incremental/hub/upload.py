@@ -10,6 +10,7 @@ from hf_incremental.checkpoint.layout import (
     ADAPTER_WEIGHTS,
     CONFIG,
     FOLDER,
+    LEDGER,
     MANIFEST,
     REPLAY,
     STATE_FILES,
@@ -28,7 +29,8 @@ from hf_incremental.checkpoint.publish import current_version
 from hf_incremental.checkpoint.reporting import reported
 from hf_incremental.errors import CheckpointError
 
-ROWS = f"{FOLDER}/{REPLAY}"
+ROWS, HASHES = f"{FOLDER}/{REPLAY}", f"{FOLDER}/{LEDGER}"
+GUESSABLE_ROWS = 20
 PICKLES = (".bin", ".pt", ".pth", ".pkl", ".pickle", ".ckpt", ".joblib", ".npy", ".npz")
 _SECRETS = ("token", "use_auth_token", "hub_token")
 
@@ -36,11 +38,11 @@ _SECRETS = ("token", "use_auth_token", "hub_token")
 class Upload:
     """What `save_model` wrote to a folder, and nothing else that lies there.
 
-    `base_model` is the Hub id of a base model that was loaded from a folder.
+    `hub_rows` is as in `IncrementalConfig`. `base_model` is the Hub id of a base model that was loaded from a folder.
     """
 
-    def __init__(self, folder: Path, with_rows: bool = True, base_model: str | None = None) -> None:
-        self.folder, self._version = folder, current_version(folder)
+    def __init__(self, folder: Path, hub_rows: str = "private", base_model: str | None = None) -> None:
+        self.folder, self._version, self.hub_rows = folder, current_version(folder), hub_rows
         self.is_adapter = holds_adapter(self._version)
         self.config_name, self.weights = (ADAPTER_CONFIG, ADAPTER_WEIGHTS) if self.is_adapter else (CONFIG, WEIGHTS)
         self.manifest = manifest = read_manifest(str(folder))
@@ -55,7 +57,7 @@ class Upload:
             self.base_model = base_model or self.config.get("base_model_name_or_path")
             check_base(self.base_model)
             self.config["base_model_name_or_path"] = self.base_model
-        if not with_rows and self.has_rows:
+        if hub_rows == "none" and self.has_rows:
             del self.files[ROWS], manifest["checksums"][REPLAY]
             marked = record_in(self.config["auto_mapping"]) if self.is_adapter else self.config
             marked[STATE_ID] = manifest["id"] + WITHOUT_ROWS
@@ -65,6 +67,21 @@ class Upload:
     @property
     def has_rows(self) -> bool:
         return ROWS in self.files
+
+    @property
+    def has_ledger(self) -> bool:
+        return HASHES in self.files
+
+    def withhold_hashes(self) -> None:
+        """Leave out all that would confirm a guess at a row: the ledger, and digests of samples and of few rows."""
+        manifest = self.manifest
+        self.files.pop(HASHES, None)
+        manifest["checksums"].pop(LEDGER, None)
+        for change in [*manifest["tasks"], *manifest["edits"]]:
+            change.pop("sample", None)
+            if "digest" in change and change.get("rows", 0) < GUESSABLE_ROWS:
+                change["digest"] = ""
+        self.files[f"{FOLDER}/{MANIFEST}"] = sealed(manifest | {"unlisted": []})
 
     def check_unchanged(self) -> None:
         if self._stat() != self._identity:

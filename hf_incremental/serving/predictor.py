@@ -166,9 +166,10 @@ def open_runtime(name: str, base_model: str | None = None, threads: int | None =
         from hf_incremental.serving.onnx_runtime import OnnxRuntime
 
         return OnnxRuntime(Path(name), threads)
+    from hf_incremental.checkpoint.publish import settled
     from hf_incremental.serving.torch_runtime import TorchRuntime
 
-    return TorchRuntime(name, base_model)
+    return settled(name, lambda: TorchRuntime(name, base_model))
 
 
 def decoder_of(runtime: Runtime, *needs: str) -> Decoder:

@@ -107,6 +107,9 @@ class ExactLearner(Learner):
         self.retired = retired
         self._adopt(combined)
 
+    def join(self, label: str, other: str) -> None:
+        self._adopt(self._statistics_of(self).joined(label, other))
+
     def rename(self, old: str, new: str) -> None:
         super().rename(old, new)
         self._require_rows().statistics.labels = list(self.labels)

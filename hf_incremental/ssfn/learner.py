@@ -64,6 +64,10 @@ class Learner(ABC):
         """Take in what ``other`` has learned. The rows of ``base``, from which both continued, count once."""
         raise self._needs_statistics("merge")
 
+    def join(self, label: str, other: str) -> None:
+        """Give the rows of ``label`` the ``other`` one, which none of them has."""
+        raise self._needs_statistics("merge labels")
+
     def retire(self, label: str) -> None:
         """Stop predicting ``label``. Its rows go on shaping the other labels' scores."""
         self._finish_task()

@@ -96,6 +96,10 @@ class SSFNLearner:
         self._learner.merge(other._learner, None if base is None else base._learner)
         self._order += other._order
 
+    def join(self, label: str, other: str) -> None:
+        """Give the rows of ``label`` the ``other`` one, which none of them has."""
+        self._learner.join(label, other)
+
     def retire(self, label: str) -> None:
         """Stop predicting ``label``. Its rows go on shaping the other labels' scores."""
         self._learner.retire(label)

@@ -72,6 +72,12 @@ class Statistics:
         self.scatter.add_products((own.mean - self.mean).to(self.scatter.like)[None], own.rows)
         sum_in_place(self.scatter.panels)
 
+    def joined(self, label: str, other: str) -> "Statistics":
+        """With the rows of ``label`` among those of ``other``."""
+        result = replace(self, labels=[], cross=self.cross[:0], moments=self.moments[:0])
+        result._add_labels([other if name == label else name for name in self.labels], self.cross, self.moments)
+        return result
+
     def without_empty_labels(self) -> "Statistics":
         """Drop the labels that no row has any longer."""
         kept = self.moments[:, 0] > 0

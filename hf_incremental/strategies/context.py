@@ -12,11 +12,13 @@ from transformers import TrainerState, TrainingArguments
 
 from hf_incremental.config import IncrementalConfig
 from hf_incremental.data import Batch, Inference
+from hf_incremental.data.changes import Changes, copies_of
 from hf_incremental.data.examples import Examples, FeaturesAndLosses
 from hf_incremental.data.inputs import Record
 from hf_incremental.data.objective import Objective
 from hf_incremental.data.sampling import shuffled, turns
 from hf_incremental.evaluation.held_out import HeldOutSet
+from hf_incremental.ledger import Ledger
 from hf_incremental.state import State
 from hf_incremental.types import DatasetLike, Model, Processor
 
@@ -61,9 +63,11 @@ class TaskContext:
     """Inputs that the model sees in use."""
 
     examples: Examples = field(init=False)
-    """The task's own, or a sample of them."""
+    """The task's own, or a sample of them, without those that the model has learned."""
     new: Examples = field(init=False)
     """Those of them that are trained on."""
+    changes: Changes | None = None
+    """How they differ from the ledger, if the task type keeps one."""
     replayed: list[Record] = field(default_factory=list)
     held_out: list[Record] = field(default_factory=list)
     replay_draws: int = 0
@@ -94,6 +98,11 @@ class TaskContext:
         return self.previous.statistics if self.previous else {}
 
     @property
+    def ledger(self) -> Ledger:
+        """Of the rows before this task."""
+        return self.changes.earlier if self.changes else self.previous.ledger if self.previous else Ledger()
+
+    @property
     def step_rows(self) -> int:
         """The examples in one step of the optimizer, over all processes."""
         return self.args.train_batch_size * self.args.gradient_accumulation_steps * self.args.world_size
@@ -113,6 +122,11 @@ class TaskContext:
         """For each output that the head is to have, whether it has been learned."""
         learned = set(self.learned)
         return torch.tensor([name in learned for name in self.examples.names], dtype=torch.bool)
+
+    @cached_property
+    def withdrawn(self) -> Examples:
+        """What the task corrects, with the targets that it was learned with."""
+        return copies_of(self.examples, self.changes.withdrawn if self.changes else [])
 
     @cached_property
     def training(self) -> Examples:

@@ -1,7 +1,7 @@
 """The shape of every task type."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
 from torch import Tensor, nn
@@ -102,9 +102,11 @@ class TaskType(Objective):
         methods: dict[str, list[Strategy]] = {"shutoff": [ShutOff(fisher, adaptive)], "ewc": [EWC(fisher, adaptive)]}
         return [*methods.get(config.protection(self.protects_weights) or "", ()), adaptive]
 
-    def inputs(self, dataset: DatasetLike, processor: Processor | None) -> DatasetInputs:
+    def inputs(
+        self, dataset: DatasetLike, processor: Processor | None, known: Mapping[int, int] | None = None
+    ) -> DatasetInputs:
         dataset = Spool(dataset, None) if is_stream(dataset) else dataset
-        return DatasetInputs(dataset, self.model, processor, self.collator, self.keep_columns)
+        return DatasetInputs(dataset, self.model, processor, self.collator, self.keep_columns, known)
 
     def tokenized(
         self, dataset: DatasetLike, processor: Processor | None, length: int | None = None, continuous: bool = False
@@ -133,10 +135,12 @@ class TaskType(Objective):
         raise NotImplementedError
 
     def training_examples(self, dataset: DatasetLike, context: TaskContext) -> Examples:
-        """Of a stream, as many as the steps can take."""
+        return self.encode(self._reachable(dataset, context), context.processor)
+
+    def _reachable(self, dataset: DatasetLike, context: TaskContext) -> DatasetLike:
+        """Of a stream, as many items as the steps can take."""
         is_cut = is_stream(dataset) and context.args.max_steps > 0
-        dataset = Spool(dataset, context.args.max_steps * context.step_rows) if is_cut else dataset
-        return self.encode(dataset, context.processor)
+        return Spool(dataset, context.args.max_steps * context.step_rows) if is_cut else dataset
 
     def old_examples(self, dataset: DatasetLike | None, context: TaskContext) -> Examples:
         """What `prepare` works on."""

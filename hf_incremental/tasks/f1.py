@@ -1,13 +1,10 @@
 """Micro-averaged F1, for task types whose examples hold several findings."""
 
-from abc import abstractmethod
 from collections.abc import Collection, Sequence
 from typing import Any
 
+from hf_incremental.data.objective import Findings
 from hf_incremental.tasks.head import HeadTask
-
-Findings = set[tuple[Any, ...]]
-"""Each starts with its label."""
 
 
 def f1(found: Sequence[Findings], true: Sequence[Findings], labels: Collection[str] | None = None) -> float:
@@ -22,22 +19,13 @@ def f1(found: Sequence[Findings], true: Sequence[Findings], labels: Collection[s
 class F1Task(HeadTask):
     metric = "f1"
 
-    @abstractmethod
-    def _findings(
-        self, predictions: Sequence[Any], targets: Sequence[Any]
-    ) -> tuple[list[Findings], list[Findings]]: ...
-
-    def _types(self, labels: Collection[str]) -> set[str]:
-        """What findings with these labels start with."""
-        return set(labels)
-
     def score(self, predictions: Sequence[Any], targets: Sequence[Any], labels: Collection[str]) -> float:
-        return f1(*self._findings(predictions, targets), self._types(labels))
+        return f1(*self._findings(predictions, targets), self.finding_types(labels))
 
     def old_and_new(self, predictions: Sequence[Any], targets: Sequence[Any], old: set[str]) -> dict[str, float]:
         (found, true), metrics = self._findings(predictions, targets), dict[str, float]()
         present = {finding[0] for findings in true for finding in findings}
-        for group, labels in (("old", present & self._types(old)), ("new", present - self._types(old))):
+        for group, labels in (("old", present & self.finding_types(old)), ("new", present - self.finding_types(old))):
             if labels:
                 rows = sum(any(finding[0] in labels for finding in findings) for findings in true)
                 metrics |= {f"{group}_f1": f1(found, true, labels), f"{group}_rows": rows}

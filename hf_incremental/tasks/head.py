@@ -2,13 +2,13 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 from torch import nn
 
 from hf_incremental.architecture import is_ssfn
 from hf_incremental.data import DatasetInputs, ListedInputs
+from hf_incremental.data.changes import Changes, present_targets
 from hf_incremental.data.examples import Examples
 from hf_incremental.data.labels import has_labels, in_order, labels_after, model_labels
 from hf_incremental.data.padding import Padding
@@ -47,15 +47,20 @@ class HeadTask(TaskType):
 
     def training_examples(self, dataset: DatasetLike, context: TaskContext) -> Examples:
         """Their `names` are those that the head is to have."""
-        if is_ssfn(self.model):
-            examples = self.encode(dataset, context.processor)
-            return replace(examples, names=[*self.names, *in_order(examples.labels().difference(self.names))])
-        find_head(self.model)
-        examples = super().training_examples(dataset, context)
-        inputs = examples.inputs
-        assert isinstance(inputs, DatasetInputs)
+        if not is_ssfn(self.model):
+            find_head(self.model)
+            dataset = self._reachable(dataset, context)
+        # Tasks outside the ledger are recognised by their rows' tokens.
+        inputs = self.inputs(dataset, context.processor, {} if context.ledger.unlisted else context.ledger.by_text())
+        context.changes = Changes.of(self.labelled(inputs), context.previous, context.config)
+        if not len(examples := context.changes.new):
+            return examples
         if examples.task_type.has_labels:
-            check_label_ids(examples, inputs, context)
+            check_label_ids(context.changes, inputs, context)
+        if is_ssfn(self.model):
+            examples.names = [*self.names, *in_order(examples.labels().difference(self.names))]
+            return examples
+        if examples.task_type.has_labels:
             is_named = displaced_labels(self.model) is not None
             examples.names = labels_after(inputs, self.names, context.has_old, examples.labels(), is_named)
         if examples.task_type.metric == "accuracy" and len(examples.names) < 2:
@@ -73,7 +78,8 @@ class HeadTask(TaskType):
             return Examples(self, ListedInputs([], Padding.of(self.model, context.processor)), [], self.names)
         if not has_labels(inputs := self.inputs(dataset, context.processor)):
             return Examples(self, inputs, [], []).self_labelled(context.inference)
-        if unknown := (examples := self.labelled(inputs)).labels().difference(context.learned):
+        context.changes = Changes.of(self.labelled(inputs), context.previous, context.config, again=True)
+        if unknown := (examples := context.changes.new).labels().difference(context.learned):
             raise DataError(
                 f"The rows have labels that the model has not learned: {quoted(sorted(unknown), 5)}. Its own are "
                 f"{quoted(sorted(context.learned), 5)}. Prepare it on old rows only, with the labels spelled as it "
@@ -83,7 +89,12 @@ class HeadTask(TaskType):
 
     def evaluation_examples(self, dataset: DatasetLike, context: TaskContext) -> Examples | None:
         inputs, names = self.inputs(dataset, context.processor), context.examples.names
-        return Examples(self, inputs, self.targets(inputs, names), names) if has_labels(inputs) else None
+        if not has_labels(inputs):
+            return None
+        examples = Examples(self, inputs, self.targets(inputs, names), names)
+        if context.previous and not context.config.restore_labels:
+            examples.targets = present_targets(examples, context.previous, is_quiet=True)
+        return examples.only([at for at, target in enumerate(examples.targets) if target is not None])
 
     def target_problem(self, targets: Sequence[Any], labels: Sequence[str]) -> str | None:
         if not all(isinstance(target, list) and list not in map(type, target) for target in targets):

@@ -1,13 +1,15 @@
 """Stop a task whose label ids plainly mean something else to the model than to the data."""
 
+import logging
 from collections import defaultdict
-from statistics import median
+from statistics import fmean, median
 
 import torch
 
 from hf_incremental.data import Batch, DatasetInputs
+from hf_incremental.data.changes import Changes
 from hf_incremental.data.examples import Examples
-from hf_incremental.data.labels import has_ids
+from hf_incremental.data.labels import has_ids, in_order, is_placeholder
 from hf_incremental.data.sampling import shuffled, turns
 from hf_incremental.errors import DataError
 from hf_incremental.files.table import quoted
@@ -20,10 +22,17 @@ SHARE_OF_CHANCE, RECALL = 0.25, 0.1
 SURE = 0.9
 
 
-def check_label_ids(examples: Examples, inputs: DatasetInputs, context: TaskContext) -> None:
+def check_label_ids(changes: Changes, inputs: DatasetInputs, context: TaskContext) -> None:
+    if context.config.trust_label_ids:
+        return
+    # A correction is unlike what the model has learned. With ids, though, many of them mean another numbering.
+    examples = changes.new if has_ids(inputs) else changes.new.without(changes.corrected)
+    # A known row shows that its label still means the same.
+    confirmed = changes.known_labels()
     old = set(context.learned).difference(examples.task_type.background)
     displaced = {new: label for new, label in (displaced_labels(context.model) or {}).items() if new not in old}
-    watched = ({label: label for label in old} if has_ids(inputs) else {}) | displaced
+    numbers = {label for label in (old - confirmed) & examples.labels() if label.isdecimal() or has_ids(inputs)}
+    watched = {label: label for label in numbers} | displaced
     found = _probabilities(examples, watched, old, context) if len(old) > 1 else {}
     if renamed := [label for label in found if label in displaced and median(found[label]) > SURE]:
         raise DataError(
@@ -31,18 +40,26 @@ def check_label_ids(examples: Examples, inputs: DatasetInputs, context: TaskCont
             "has. To rename a label, load the model without `id2label` and call `rename_label`. If they do differ, "
             "list the model's own labels in `id2label` too."
         )
-    wrong = [
-        label
-        for label, values in found.items()
-        if label in old
-        and median(values) < SHARE_OF_CHANCE / len(old)
-        and sum(value > 0.5 for value in values) < RECALL * len(values)
-    ]
-    if len(wrong) > 1 or (wrong and examples.labels().difference(context.learned)):
+    missed = [label for label in numbers & found.keys() if fmean(value > 0.5 for value in found[label]) < RECALL]
+    wrong = [label for label in missed if median(found[label]) < SHARE_OF_CHANCE / len(old)]
+    is_wrong = len(wrong) > 1 or (wrong and examples.labels().difference(context.learned))
+    if is_wrong and has_ids(inputs):
         raise DataError(
             f"Integer labels are the model's own ids, but the rows with the ids of {quoted(sorted(wrong), 5)} are "
             "nothing like what it has learned under those names. If you have numbered the labels anew, pass that "
-            "numbering as `id2label` when you load the model. To go on all the same, give the labels by name."
+            "numbering as `id2label` when you load the model, and give new classes new ids. To go on all the same, "
+            "give the labels by name, or set `trust_label_ids`."
+        )
+    advice = "If the numbers start again for new classes, give those classes names, or numbers that are not in use."
+    if is_wrong:
+        raise DataError(
+            f"The rows labelled {quoted(in_order(wrong), 5)} are nothing like what the model has learned under those "
+            f"numbers. {advice} If they are the same classes, set `trust_label_ids`."
+        )
+    # With few labels or rows, a new class may well pass for the old one of its number.
+    if shared := in_order(label for label in numbers if label.isdecimal() or is_placeholder(label)):
+        logging.getLogger(__name__).warning(
+            f"Rows labelled {quoted(shared, 5)} are added to the model's labels of the same numbers. {advice}"
         )
 
 

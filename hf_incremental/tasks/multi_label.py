@@ -1,6 +1,6 @@
 """Any number of labels an example."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from hf_incremental.strategies.alignment.strategy import Alignment
 from hf_incremental.strategies.base import Strategy
 from hf_incremental.strategies.distillation.losses import Divergence, sigmoid_divergence
 from hf_incremental.strategies.pseudo_rehearsal.strategy import RandomReplay
-from hf_incremental.tasks.f1 import F1Task, Findings, f1
+from hf_incremental.tasks.f1 import F1Task, f1
 from hf_incremental.tasks.sequence import SequenceTask, as_lists
 from hf_incremental.types import Outputs
 
@@ -72,11 +72,12 @@ class MultiLabel(F1Task, SequenceTask):
         exact = sum(ours == theirs for ours, theirs in zip(found, true, strict=True))
         return {"accuracy": exact / len(true), "f1": f1(found, true)}
 
-    def _findings(self, predictions: Sequence[Any], targets: Sequence[Any]) -> tuple[list[Findings], list[Findings]]:
-        return [{(label,) for label in row} for row in predictions], [{(label,) for label in row} for row in targets]
-
     def labels_of(self, target: Any) -> list[str]:
         return list(target)
+
+    @classmethod
+    def renamed(cls, target: Any, names: Mapping[str, str]) -> Any:
+        return sorted({names.get(label, label) for label in target})
 
     def within(self, target: Any, known: Collection[str]) -> Any:
         return [label for label in target if label in known]

@@ -11,6 +11,7 @@ from hf_incremental.architecture import is_tagger
 from hf_incremental.config import IncrementalConfig
 from hf_incremental.data import Batch, DatasetInputs
 from hf_incremental.data.labels import namer, require_labels
+from hf_incremental.data.objective import Findings
 from hf_incremental.data.padding import IGNORED, spread, unpadded
 from hf_incremental.errors import DataError
 from hf_incremental.strategies.alignment.growth import HeadGrowth, LabelCounts
@@ -20,7 +21,7 @@ from hf_incremental.strategies.distillation.tagging import TagDistillation
 from hf_incremental.strategies.fisher.strategy import FisherInformation
 from hf_incremental.strategies.replay.strategy import Replay
 from hf_incremental.tags import OUTSIDE, entities, entity_type
-from hf_incremental.tasks.f1 import F1Task, Findings, f1
+from hf_incremental.tasks.f1 import F1Task, f1
 from hf_incremental.tasks.tokens import token_losses
 from hf_incremental.types import Model, Outputs
 
@@ -94,7 +95,7 @@ class Tagging(F1Task):
             entities([tag for _, tag in row]) for row in rows
         ]
 
-    def _types(self, labels: Collection[str]) -> set[str]:
+    def finding_types(self, labels: Collection[str]) -> set[str]:
         return set(map(entity_type, labels))
 
     def labels_of(self, target: Any) -> list[str]:

@@ -9,12 +9,13 @@ from typing import Any
 from huggingface_hub import CommitInfo
 from transformers.trainer_utils import HubStrategy
 
-from hf_incremental.architecture import is_ssfn
+from hf_incremental.architecture import is_ssfn, unwrapped
 from hf_incremental.checkpoint.layout import FOLDER
 from hf_incremental.checkpoint.lineage import lineage_of
-from hf_incremental.checkpoint.locate import attached
+from hf_incremental.checkpoint.locate import ORIGIN, attached
 from hf_incremental.checkpoint.reporting import reported
-from hf_incremental.checkpoint.save import save_checkpoint, saving, write_model
+from hf_incremental.checkpoint.save import RefusedSave, rescued, save_checkpoint, saving, write_model
+from hf_incremental.checkpoint.succession import lost_change
 from hf_incremental.config import IncrementalConfig
 from hf_incremental.errors import IncrementalError
 from hf_incremental.hub.card import model_card
@@ -35,11 +36,15 @@ class Publishing(TrainerPart):
 
     _deferred_saves: set[Path]
 
-    def save_model(self, output_dir: str | os.PathLike[str] | None = None, _internal_call: bool = False) -> None:
+    def save_model(
+        self, output_dir: str | os.PathLike[str] | None = None, _internal_call: bool = False, *, overwrite: bool = False
+    ) -> None:
         """Save the model, its processor and its incremental state, whole or not at all.
 
         Args:
             output_dir: By default that of the `TrainingArguments`.
+            overwrite: Save even if that undoes a deletion or another edit in the folder's checkpoint, or a task that
+                was saved to the model's own folder since it was loaded.
         """
         folder = Path(self.args.output_dir if output_dir is None else output_dir)
         own_folder = folder if self.args.should_save else None
@@ -53,8 +58,15 @@ class Publishing(TrainerPart):
             return
         if self._task:
             self._finish()
+        # A script that is run again replaces its earlier result, as under `Trainer`.
+        origins = (self.model.config.name_or_path, getattr(unwrapped(self.model), ORIGIN, None))
+        in_place = any(origin and Path(origin).resolve() == folder.resolve() for origin in origins)
+        objection = partial(lost_change, folder, attached(self.model), only_edits=not in_place)
         with saving(self.model, self.args):
-            save_checkpoint(self.model, self._processor, own_folder)
+            try:
+                save_checkpoint(self.model, self._processor, own_folder, None if overwrite else objection)
+            except RefusedSave as error:
+                raise rescued(error, self.model, self._processor, folder) from None
         if own_folder and self.args.push_to_hub and not _internal_call:
             self._push(folder)
 
@@ -165,7 +177,7 @@ class Publishing(TrainerPart):
     def _upload(self, folder: Path, hub_rows: str, base_model: str | None) -> Upload:
         if not attached(self.model):
             raise IncrementalError("The model has learned no task, so it has no incremental state. Call `train` first.")
-        return Upload(folder, hub_rows != "none", base_model)
+        return Upload(folder, hub_rows, base_model)
 
     def _repository_name(self) -> str:
         return str(self.args.hub_model_id or self.hub_model_id or Path(self.args.output_dir).absolute().name)

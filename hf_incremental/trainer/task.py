@@ -3,21 +3,23 @@
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
-from typing import cast
+from itertools import compress
+from typing import Any, cast
 
 from torch.distributed.tensor import DTensor
 
 from hf_incremental.architecture import is_ssfn
-from hf_incremental.backend.distributed import copy_from_main
+from hf_incremental.backend.distributed import copy_from_main, from_main
 from hf_incremental.backend.sharding import local
 from hf_incremental.checkpoint.fingerprint import fingerprinted
 from hf_incremental.checkpoint.locate import attach, learned_labels
+from hf_incremental.data.changes import label_rows
 from hf_incremental.data.examples import Examples
 from hf_incremental.errors import IncrementalError
 from hf_incremental.evaluation.history import abridged, metrics_of, with_drift
 from hf_incremental.evaluation.retention import Retention
 from hf_incremental.files.table import cut_note
-from hf_incremental.state import STALE, State
+from hf_incremental.state import STALE, State, stamp
 from hf_incremental.strategies.base import Strategy
 from hf_incremental.strategies.context import TaskContext
 from hf_incremental.strategies.replay.memory import still_valid
@@ -42,8 +44,11 @@ class Task:
             )
         context.examples = context.new = examples
         if previous and previous.replay and context.config.replay != "none":
-            context.replayed, context.held_out = still_valid(previous.replay.to_list(), examples)
+            context.replayed, context.held_out = still_valid(previous.replay.to_list(), examples, context.withdrawn)
+        _unlearn_emptied_labels(context)
         self.strategies = [*self.task_type.strategies(context.config), *strategies]
+        self.mistaken: list[int] = []
+        """The positions in the user's data set of the corrections that the finished model still gets wrong."""
         self.is_ready = False
         """Whether it has got as far as the training loop."""
         self._snapshot: Snapshot | None = None
@@ -107,6 +112,7 @@ class Task:
         context = self.context
         check_same_task(context.previous, context.examples)
         read = [name for strategy in self.strategies for name in strategy.settings]
+        read += ["allow_repeat", "restore_labels", "trust_label_ids"] if context.changes else []
         if context.unlabeled is not None and "unlabeled_dataset" not in read:
             raise IncrementalError(
                 "Only a chat model can use unlabelled inputs. Leave out `unlabeled_dataset` or --unlabeled, and run "
@@ -127,11 +133,12 @@ class Task:
         found = [self.task_type.evaluation_examples(part, context) for part in parts]
         known = history, context.learned, owner, context.has_old
         examples = context.examples, [part for part in found if part is not None], (context.replayed, context.held_out)
-        return Retention(context.inference, context.config, *known, *examples)
+        return Retention(context.inference, context.config, *known, *examples, context.ledger)
 
     def _consolidated(self) -> State:
         context, tasks = self.context, self.context.previous.tasks if self.context.previous else []
-        state = State("finetune", self.task_type.name, self.task_type.names, asdict(context.config), tasks)
+        settings = {name: value for name, value in asdict(context.config).items() if name != "note"}
+        state = State("finetune", self.task_type.name, self.task_type.names, settings, tasks)
         for strategy in self.strategies:
             strategy.consolidate(context, state)
         # An SSFN head's statistics are large, and the same on every process already.
@@ -141,10 +148,35 @@ class Task:
         context = self.context
         record = {"rows": context.examples.size, "digest": context.examples.digest.digest} | context.record
         record |= {"world_size": context.args.world_size, "replay_rows": len(state.replay or ())}
+        record |= from_main(stamp(context.config.note)) | self._change_record()
         record = with_drift(record | retention.result(learned_labels(context.model, state)))
-        history = [*map(abridged, state.tasks), record]
+        history = abridged([*state.tasks, record])
+        ledger = context.changes.ledger if context.changes else context.ledger
+        edits = context.previous.edits if context.previous else []
         calibration = context.previous.calibration if context.previous else None
-        attach(context.model, replace(state, tasks=history, calibration=calibration))
+        attach(context.model, replace(state, tasks=history, ledger=ledger, edits=edits, calibration=calibration))
         if calibration:
             logger.warning(STALE)
         return metrics_of(history)
+
+    def _change_record(self) -> dict[str, Any]:
+        if not (changes := self.context.changes):
+            return {}
+        record = changes.record() | ({"labels_left": left} if (left := changes.remainders()) else {})
+        if changes.corrected and self.task_type.has_labels:
+            corrected = replace(changes.new.only(changes.corrected), names=self.task_type.names)
+            pairs = zip(corrected.predictions(self.context.inference), corrected.targets, strict=True)
+            is_wrong = (not self.task_type.is_right(ours, target) for ours, target in pairs)
+            self.mistaken = [changes.positions[at] for at in compress(changes.corrected, is_wrong)]
+            record["corrections_right"] = len(corrected) - len(self.mistaken)
+        return record
+
+
+def _unlearn_emptied_labels(context: TaskContext) -> None:
+    """A fine-tuned model's label whose rows have all been corrected has nothing left to keep."""
+    if not (context.previous and context.changes and "counts" in context.statistics):
+        return
+    counts = dict(zip(context.previous.labels, context.statistics["counts"].tolist(), strict=True))
+    lost, left = label_rows(context.examples, context.changes.withdrawn), context.changes.remainders()
+    context.learned = [name for name in context.learned if left.get(name, 1) or counts[name] - lost[name] >= 1]
+    context.has_old = bool(context.learned)

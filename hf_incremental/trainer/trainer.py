@@ -66,6 +66,8 @@ class IncrementalTrainerMixin(Publishing, Loading, Evaluating):
     """
 
     control: TrainerControl
+    wrong_corrections: Sequence[int] = ()
+    """The positions in `train_dataset` of the corrected rows that the latest task's model still gets wrong."""
     _optimizers: Optimizers | None = None
     _request: tuple[int, IncrementalConfig] | None = None
 
@@ -132,6 +134,8 @@ class IncrementalTrainerMixin(Publishing, Loading, Evaluating):
             with distributed_context(self.args):
                 self._check_push()
                 task = self._task or self._begin()
+                if not len(task.context.examples):
+                    return self._nothing_new(task.context, start)
                 setattr(self.model.config, STATE_ID, f"{UNFINISHED} {from_main(task.id)}")
                 record_in_adapter(self.model)
                 check_resumable(resume_from_checkpoint, self.args.output_dir, self.model)
@@ -206,7 +210,10 @@ class IncrementalTrainerMixin(Publishing, Loading, Evaluating):
     def _find_state(self) -> None:
         keep_differentiable(self.model)
         near = [getattr(self.processing_class, "name_or_path", None), self.args.output_dir]
-        attach(self.model, find_state(self.model, self._state_source, self.args.hub_token, near))
+        attach(
+            self.model,
+            find_state(self.model, self._state_source, self.args.hub_token, near, self.incremental.rebuild_state),
+        )
 
     def _ready_model(self) -> None:
         # `Trainer` does these only once its loop starts.
@@ -243,7 +250,10 @@ class IncrementalTrainerMixin(Publishing, Loading, Evaluating):
     def _begin(self) -> Task:
         make_trainable(self.model, self.args)
         self._ready_model()
-        self._task = task = self._plan()
+        task, self.wrong_corrections = self._plan(), []
+        if not len(task.context.examples):
+            return task
+        self._task = task
         task.context.head_loss = cache(partial(self._head_loss, task.context))
         task.start(self.eval_dataset)
         return task
@@ -265,7 +275,7 @@ class IncrementalTrainerMixin(Publishing, Loading, Evaluating):
         """With `logs`, log the task's metrics beside them."""
         assert self._task
         with distributed_context(self.args):
-            self._task_metrics = self._task.finish()
+            self._task_metrics, self.wrong_corrections = self._task.finish(), self._task.mistaken
         self._task = None
         if logs is not None:
             self.log({name: value for name, value in logs.items() if name != "step"} | self._task_metrics)
@@ -277,6 +287,16 @@ class IncrementalTrainerMixin(Publishing, Loading, Evaluating):
         self._finish(metrics)
         self.control = self.callback_handler.on_train_end(self.args, self.state, self.control)
         return TrainOutput(0, 0.0, metrics)
+
+    def _nothing_new(self, context: TaskContext, start: float) -> TrainOutput:
+        if context.previous and context.ledger is not context.previous.ledger:
+            # It has recognised the rows of a task that it lacked.
+            attach(self.model, replace(context.previous, ledger=context.ledger))
+        logging.getLogger(__name__).warning(
+            "The model has already learned all of these rows, so nothing was changed. To train on them again, set "
+            "`allow_repeat`."
+        )
+        return TrainOutput(0, 0.0, speed_metrics("train", start, 0))
 
     def _was_changed_at_the_end(self) -> bool:
         """By a callback, say to the weights' moving average."""

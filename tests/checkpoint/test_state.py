@@ -9,7 +9,7 @@ from hf_incremental.checkpoint.locate import find_state
 from tests import tiny
 from tests.tiny import FIRST, SECOND
 
-STATE_FILES = ["importance.safetensors", "manifest.json", "replay.parquet", "statistics.safetensors"]
+STATE_FILES = ["importance.safetensors", "ledger.parquet", "manifest.json", "replay.parquet", "statistics.safetensors"]
 
 
 @pytest.fixture
@@ -31,7 +31,7 @@ def test_the_layout(first_task):
         "tokenizer_config.json",
     ]
     assert names(first_task / "incremental") == STATE_FILES
-    assert (manifest["format_version"], manifest["labels"]) == (1, FIRST)
+    assert (manifest["format_version"], manifest["labels"]) == (2, FIRST)
     assert (manifest["tasks"][0]["rows"], manifest["tasks"][0]["world_size"]) == (90, 1)
     assert str(first_task) not in json.dumps(manifest)
 
@@ -50,8 +50,8 @@ def test_rows_and_importance_that_are_turned_off_leave_the_folder(make_trainer, 
     trainer = make_trainer(tiny.load(folder), tiny.rows(SECOND), {"replay": "none", "protect": "none"})
     trainer.train()
     trainer.save_model(folder)
-    assert [path.name for path in folder.rglob("*.parquet")] == []
-    assert names(folder / "incremental") == ["manifest.json", "statistics.safetensors"]
+    assert [path.name for path in folder.rglob("*.parquet")] == ["ledger.parquet"]
+    assert names(folder / "incremental") == ["ledger.parquet", "manifest.json", "statistics.safetensors"]
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -99,8 +99,8 @@ def test_damage_is_named(folder, name, damage):
 
 
 def test_a_newer_format_asks_for_an_upgrade(folder):
-    (folder / "incremental" / "manifest.json").write_text('{"format_version": 2}')
-    with pytest.raises(CheckpointError, match=r"format version 2.*Upgrade"):
+    (folder / "incremental" / "manifest.json").write_text('{"format_version": 3}')
+    with pytest.raises(CheckpointError, match=r"format version 3.*Upgrade"):
         find_state(tiny.load(folder))
 
 

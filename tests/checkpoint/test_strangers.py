@@ -47,6 +47,24 @@ def test_a_malformed_manifest_is_named(folder, changes):
         find_state(tiny.load(folder))
 
 
+@pytest.mark.parametrize(
+    "edits", [None, [{"kind": "x", "after": 0}], [{"kind": "rename", "after": 1}], [{"kind": "rebuild", "after": 9}]]
+)
+def test_malformed_edits_are_named(folder, edits):
+    reseal(folder, edits=edits)
+    with pytest.raises(CheckpointError, match="'edits' is missing or malformed"):
+        read_manifest(str(folder))
+
+
+@pytest.mark.parametrize(("column", "value"), [("label", '"pear"'), ("label", "{"), ("count", -1), ("input", "a")])
+def test_an_unsound_ledger_is_named(folder, column, value):
+    table = parquet.read_table(path := folder / "incremental" / "ledger.parquet")
+    parquet.write_table(table.set_column(table.column_names.index(column), column, [[value] * len(table)]), path)
+    reseal(folder)
+    with pytest.raises(CheckpointError, match=r"ledger\.parquet cannot be used"):
+        find_state(tiny.load(folder))
+
+
 @pytest.mark.parametrize("settings", [{}, {"replay": "auto", "replay_per_label": "ten", "replay_rows": None}])
 def test_unsound_settings_are_named(folder, settings):
     reseal(folder, settings=settings)

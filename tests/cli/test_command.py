@@ -32,7 +32,8 @@ def test_three_tasks_in_three_formats(command, write, encoder, tmp_path):
         )
         assert done.status == 0
         model = output
-    title, added, kept, old, new, forgetting = done.out.splitlines()
+    title, added, kept, overall, old, new, forgetting = done.out.splitlines()
+    assert "on 60 rows, likely" in overall
     assert "points on the evaluation rows" in forgetting
     assert title.startswith("Task 3 learned from 30 rows")
     assert ("1: 'fern'" in added, "60" in kept, "on 50 rows" in old, "on 10 rows" in new) == (True,) * 4

@@ -74,9 +74,12 @@ def test_the_command_gates_on_the_baselines_labels(command, write, stock_model, 
     assert command(*alone, "--max-drop", 0.4).status == 0
     failed = command(*alone, "--max-drop", 0.02, "--json")
     assert failed.status == 1
-    assert json.loads(failed.out)["comparison"] == pytest.approx(
+    found = json.loads(failed.out)["comparison"]
+    assert (len(found.pop("labels")), len(found.pop("now_wrong")), found.pop("failed_labels")) == (3, 10, [])
+    del found["now_right"]
+    assert found == pytest.approx(
         {"measure": "accuracy", "rows": 30, "baseline": 1, "model": 2 / 3, "drop": 1 / 3}
-        | {"max_drop": 0.02, "passed": False}
+        | {"max_drop": 0.02, "passed": False, "max_label_drop": None}
     )
 
 

@@ -47,7 +47,8 @@ def test_a_bare_encoder_gets_the_head_and_keeps_it(command, learn, write, encode
     (answer,) = pipeline("text-classification", str(model))(row["text"])
     assert (answer["label"], answer["score"]) == (row["prediction"], pytest.approx(float(row["score"]), abs=1e-4))
     again = command("learn", "--model", model, "--train", first, "--output", model)
-    assert (again.status, "set --allow-repeat" in again.err) == (2, True)
+    assert (again.status, "No row is new" in again.out) == (0, True)
+    assert json.loads((model / "incremental" / "manifest.json").read_text())["id"] == manifest["id"]
 
 
 def test_predict_abstains_below_a_threshold(command, learn, write, encoder):

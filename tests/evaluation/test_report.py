@@ -1,14 +1,20 @@
 import json
 import re
+from functools import reduce
 from html.parser import HTMLParser
 
 import numpy as np
 import pytest
 
+from hf_incremental.checkpoint.history import is_sound_history
+from hf_incremental.checkpoint.manifest import sealed
+from hf_incremental.evaluation.history import abridged, verdict
 from hf_incremental.evaluation.report.charts import curves, scale_of
 from hf_incremental.evaluation.report.content import Report
 from hf_incremental.evaluation.report.page import as_html
 from hf_incremental.evaluation.report.text import as_text
+from hf_incremental.evaluation.transfer import transfer_metrics
+from hf_incremental.evaluation.uncertainty import paired_margin
 from tests.histories import entry, history_of
 
 MATRIX = [[0.9, 0.0, 0.0], [0.85, 0.95, 0.0], [0.7, 0.9, 1.0]]
@@ -86,7 +92,7 @@ def test_wide_characters_keep_the_columns_in_line():
     [
         ([entry(None)] * 3, "Nothing was measured in tasks 1-3. Retention is measured only"),
         ([entry({1: (0, 0.9)}), entry(None)], "Nothing was measured in task 2."),
-        ([entry({1: (0, 0.9)}), entry({2: (0, 0.9)})], "The figures leave out task 1"),
+        ([entry({1: (0, 0.9)}), entry({2: (0, 0.9)})], "The metrics leave out task 1"),
         ([entry({1: (0, 0.9)}), entry(None), entry({1: (0.8, 0.8), 3: (0, 1)})], "transfer leave out task 1"),
         ([entry({1: (0, 0.9)}), entry({1: (0.9, 0.9)}, "rows set aside")], "edited, before task 2"),
         ([entry({1: (0, 0.9)}), entry({1: (0.7, 0.7)})], "edited, before task 2"),
@@ -122,10 +128,12 @@ def test_json_is_strict_after_a_loss_that_diverged():
     assert found["figures"]["forgetting"] == 0.5
 
 
-@pytest.mark.parametrize(("source", "rows"), [("evaluation rows", 40), ("rows set aside", 120)])
-def test_rows_that_f1_scores_for_every_task_are_counted_once(source, rows):
+@pytest.mark.parametrize(
+    ("source", "shown"), [("evaluation rows", "40 evaluation rows"), ("rows set aside", "120 held-out rows")]
+)
+def test_rows_that_f1_scores_for_every_task_are_counted_once(source, shown):
     table = report(history_of(MATRIX, measure="f1", source=source)).task_table()
-    assert table["Measured on"][-1] == f"{rows} {source}"
+    assert table["Measured on"][-1] == shown
 
 
 def test_a_regression_shows_its_evaluation():
@@ -143,3 +151,55 @@ def test_the_shut_off_share_says_what_it_is_of():
 def test_one_row_is_singular():
     history = [entry({1: (None, 1.0)}, "rows set aside", rows=1)]
     assert report(history).task_table()["Measured on"] == ["1 held-out row"]
+
+
+def test_it_leads_with_the_overall_score_each_label_and_the_history():
+    scored = {"evaluation": {"accuracy": 0.884, "rows": 500}, "by_label": {"a": [80, 50, 45], "b": [420, 450, 397]}}
+    history = [
+        entry({1: (None, 0.9)}, date="2026-01-05", evaluation={"accuracy": 0.9, "rows": 100}),
+        entry(
+            {1: (0.9, 0.9), 2: (0, 0.2)}, date="2026-02-05", note="February", rows_known=7, rows_corrected=3, **scored
+        ),
+    ]
+    edits = [{"kind": "merge_labels", "after": 1, "label": "c", "to": "b", "date": "2026-01-20", "note": NASTY}]
+    whole = Report("m", {"method": "ssfn", "task": "classification", "labels": ["a"], "tasks": history, "edits": edits})
+    page = Page(as_html(whole))
+    for text in (" ".join(as_text(whole).split()), page.text):
+        wanted = ["Overall accuracy 88.4%", "Likely 85.3% to 90.9%", "a 80 90.0% 56.2%", "b 420 88.2% 94.5%"]
+        wanted += ["2026-01-20 Merged", "Task 2 97 new, 7 known, 3 corrected", "February", "Average accuracy 55.0%"]
+        places = [text.index(part) for part in wanted]
+        assert places == sorted(places)
+    assert ("polyline", "class", "points") in page.tags and ("script",) not in page.tags
+    assert whole.as_json()["labels"]["a"] == {
+        "rows": 80,
+        "predicted": 50,
+        "right": 45,
+        "precision": 0.9,
+        "recall": 0.5625,
+    }
+
+
+@pytest.mark.parametrize("measure", ["accuracy", "loss"])
+def test_a_long_history_stays_small_and_keeps_its_metrics(measure):
+    whole = history_of(np.random.default_rng(0).random((110, 110)).tolist(), measure=measure, evaluation={})
+    short = reduce(lambda history, task: abridged([*history, task]), whole, [])
+    assert len(sealed({"tasks": short})) < 130_000 < len(sealed({"tasks": whole})) / 3
+    assert transfer_metrics(short) == pytest.approx(transfer_metrics(whole))
+    assert report(short).task_table() == report(whole).task_table() and report(short).notes() == []
+    assert is_sound_history(short, False) and len(as_html(report(short))) < len(as_html(report(whole)))
+
+
+def test_forgetting_on_few_rows_is_not_measured_or_has_a_margin():
+    def told(rows):
+        forgetting = {"measured": 0.0, "limit": None, "held": None, "margin": paired_margin(2, 2, rows)}
+        return verdict([entry(None), entry({1: (1.0, 1.0)}, "rows set aside", rows=rows, forgetting=forgetting)])
+
+    assert told(3).startswith("not measured")
+    assert told(48) == "the old labels lost 0.0 ± 8.8 points on the held-out rows (48)"
+    assert "±" not in told(5000)
+
+
+def test_a_few_rows_make_no_headline():
+    history = [entry({1: (None, 1.0)}, "rows set aside", rows=3, by_label={"a": [3, 3, 3]})]
+    for text in both_forms(history):
+        assert "Overall score not measured" in text and "100.0%" not in text

@@ -49,7 +49,7 @@ def test_the_card_describes_the_checkpoint(hub, learn, stock_model):
 
 
 def test_the_card_gives_each_tasks_accuracy_and_the_forgetting(folder):
-    upload = Upload(folder, with_rows=False)
+    upload = Upload(folder, hub_rows="none")
     upload.manifest["tasks"] = history_of([[0.9, 0.0], [0.7, 0.8]], replay_rows=5)
     upload.manifest["tasks"][1]["forgetting"] = {"measured": 0.2}
     card = model_card(upload, "ann/intents", [], {}, "task-2")

@@ -55,6 +55,8 @@ def test_an_edit_that_adds_no_task_is_not_undone_either(hub, pushed, learn, make
     make_trainer(model, None, hub_model_id="ann/intents").push_to_hub()
     assert read_manifest("ann/intents@task-1")["labels"][0] == "pear"
     assert push().status == 2
+    # A folder of its own, or the edit that was saved in the shared one would stop it first.
+    late.args.output_dir += "-late"
     with pytest.raises(CheckpointError, match="not continued from"):
         late.push_to_hub()
 

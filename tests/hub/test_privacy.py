@@ -13,7 +13,7 @@ from tests.hub.test_failures import NoSteps
 from tests.tiny import SECOND
 from tests.trainer import test_language as language
 
-ROWS = "incremental/replay.parquet"
+ROWS, LEDGER = "incremental/replay.parquet", "incremental/ledger.parquet"
 CHECKPOINT = {
     *(".gitattributes", "README.md", "config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"),
     *(f"incremental/{name}" for name in ("manifest.json", "importance.safetensors", "statistics.safetensors")),
@@ -25,7 +25,20 @@ def rows_were_sent(hub):
 
 
 def test_a_new_repository_is_private(pushed):
-    assert pushed.private and set(pushed.files()) == CHECKPOINT | {ROWS}
+    assert pushed.private and set(pushed.files()) == CHECKPOINT | {ROWS, LEDGER}
+
+
+def test_hashes_reach_a_public_repository_only_on_request_and_it_still_continues(hub, push, make_trainer, learn):
+    model, repo = tiny.classifier(), hub.create("ann/intents", private=False)
+    for rows in (tiny.rows(tiny.FIRST), tiny.rows(["boat"], 1, seed=1)):
+        (trainer := make_trainer(model, rows, {"replay": "none"})).train()
+    trainer.save_model()
+    assert push(model=trainer.args.output_dir).status == 0
+    assert set(repo.files()) == CHECKPOINT and not rows_were_sent(hub)
+    assert not any(trainer.history[1]["digest"].encode() in blob for blob in hub.blobs.values())
+    assert tiny.accuracy(learn("ann/intents").model, tiny.FIRST + SECOND) > 0.9
+    assert push("--hub-rows", "public", model=trainer.args.output_dir).status == 0
+    assert LEDGER in repo.files()
 
 
 def test_rows_reach_a_public_repository_only_on_request(hub, push):
@@ -82,7 +95,7 @@ def test_rows_leave_the_branch_and_those_in_its_history_are_pointed_out(hub, pus
     caplog.clear()
     learn("ann/intents", config={"replay": "none", "protect": "none"}).push_to_hub()
     assert "earlier commits" in caplog.text
-    assert set(pushed.files()) == CHECKPOINT - {"incremental/importance.safetensors"}
+    assert set(pushed.files()) == CHECKPOINT - {"incremental/importance.safetensors"} | {LEDGER}
 
 
 @pytest.mark.parametrize("strategy", ["every_save", "checkpoint", "all_checkpoints", "end"])

@@ -11,7 +11,8 @@ from tests.tiny import FIRST, SECOND, THIRD
 
 
 def propose(folder, with_rows=True):
-    return push(Upload(folder, with_rows), Repository("ann/intents", private_rows=with_rows, create_pr=True))
+    upload = Upload(folder, "private" if with_rows else "none")
+    return push(upload, Repository("ann/intents", private_rows=with_rows, create_pr=True))
 
 
 def test_a_reader_proposes_a_task_and_no_branch_or_tag_moves(hub, pushed, learn, tmp_path):

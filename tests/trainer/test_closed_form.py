@@ -7,7 +7,7 @@ import torch
 from datasets import Dataset, concatenate_datasets
 from transformers import AutoModel
 
-from hf_incremental import DataError, IncrementalError, attach_ssfn_head, forget_rows, merge_models, rename_label
+from hf_incremental import IncrementalError, attach_ssfn_head, forget_rows, merge_models, rename_label
 from tests import tiny
 from tests.tiny import FIRST, SECOND, THIRD
 
@@ -40,6 +40,7 @@ def test_tasks_across_a_save_give_the_model_of_all_rows(teach, make_trainer, tmp
     model = teach(tiny.tokenized(tiny.rows(FIRST)), start=tiny.load(tmp_path / "one"))
     assert list(model.config.id2label.values()) == SECOND + FIRST
     assert sorted(path.name for path in (tmp_path / "one" / "incremental").iterdir()) == [
+        "ledger.parquet",
         "manifest.json",
         "statistics.safetensors",
     ]
@@ -47,11 +48,11 @@ def test_tasks_across_a_save_give_the_model_of_all_rows(teach, make_trainer, tmp
     assert tiny.accuracy(model, FIRST + SECOND) > 0.95
 
 
-def test_the_same_rows_twice_are_refused_in_any_order_and_form(teach, make_trainer):
+def test_the_same_rows_twice_change_nothing_in_any_order_and_form(teach, make_trainer, caplog):
     model = teach(tiny.rows(FIRST), tiny.rows(SECOND))
     before, again = tiny.weights(model), tiny.tokenized(tiny.rows(FIRST).shuffle(seed=1))
-    with pytest.raises(DataError, match="already learned"):
-        make_trainer(model, again).train()
+    (trainer := make_trainer(model, again)).train()
+    assert "already learned" in caplog.text and len(trainer.history) == 2
     assert tiny.same_weights(before, tiny.weights(model))
     make_trainer(model, again, {"allow_repeat": True}).train()
     assert not tiny.same_weights(before, tiny.weights(model))
@@ -112,31 +113,21 @@ def test_merging_counts_the_base_once(teach):
         merge_models(left, [right], base=teach(tiny.rows(SECOND)))
     merge_models(left, [right], base)
     assert_same_model(left, teach(tiny.rows(SECOND), tiny.rows([*THIRD, "boat"]), start=base))
-    with pytest.raises(DataError, match="already learned"):
-        teach(tiny.rows([*THIRD, "boat"]), start=left)
+    assert tiny.same_weights(tiny.weights(teach(tiny.rows([*THIRD, "boat"]), start=left)), tiny.weights(left))
 
 
 def test_forgotten_rows_leave_the_model_that_never_had_them(teach):
     rows = concatenate_datasets([tiny.rows(FIRST), tiny.rows(SECOND)])
     gone, kept = rows.select(range(80, 120)), rows.select([*range(80), *range(120, 150)])
     model = teach(rows)
-    forget_rows(model, gone, tiny.tokenizer())
+    assert [forget_rows(model, gone, tiny.tokenizer()) for _ in range(2)] == [40, 0]
     assert_same_model(model, teach(kept))
-    with pytest.raises(IncrementalError):
-        forget_rows(model, gone, tiny.tokenizer())
     assert_same_model(teach(gone, start=model), teach(rows))
 
 
 def test_settings_of_the_other_method_are_pointed_out(teach, caplog):
     teach(tiny.rows(FIRST), config={"replay": "none", "replay_per_label": 5})
     assert "have no effect: replay_per_label." in caplog.text
-
-
-def test_a_file_that_has_grown_is_pointed_out(teach, caplog):
-    model = teach(tiny.rows(FIRST), tiny.rows(SECOND))
-    assert "count twice" not in caplog.text
-    teach(concatenate_datasets([tiny.rows(FIRST), tiny.rows(THIRD)]), start=model)
-    assert "About 100% of the rows of task 1" in caplog.text
 
 
 def test_rows_leave_in_the_precision_that_they_came_in(teach, make_trainer):

@@ -1,10 +1,14 @@
 """The geometry of the page's charts. Places are fractions of a chart's width and height."""
 
+from contextlib import suppress
 from dataclasses import dataclass
-from math import ceil, floor
+from datetime import date
+from math import ceil, floor, isfinite
 from typing import NamedTuple
 
 from hf_incremental.evaluation.report.content import Report
+from hf_incremental.evaluation.report.overview import Overall
+from hf_incremental.evaluation.transfer import EVALUATION
 
 # A narrower range would make a fall of one row look like a collapse.
 LEAST_RANGE = 0.1
@@ -27,7 +31,7 @@ class Mark(NamedTuple):
 
 @dataclass(frozen=True)
 class Scale:
-    """The one range of all of a report's charts."""
+    """The range of a chart."""
 
     low: float
     high: float
@@ -40,11 +44,31 @@ def scale_of(report: Report) -> Scale:
     rows = report.scores.items()
     scores = [score.after for _, row in rows for score in row.values()]
     scores += [one.before for i, row in rows for task, one in row.items() if task < i and one.before is not None]
+    return _covering(scores, report.is_loss)
+
+
+def _covering(scores: list[float], is_loss: bool) -> Scale:
     low, high = min(scores, default=0), max(scores, default=1)
-    if report.is_loss:
+    if is_loss:
         return Scale(low, max(high, low + (abs(low) or 1) * LEAST_RANGE))
     high = max(ceil(high * STEPS) / STEPS, LEAST_RANGE)
     return Scale(min(floor(low * STEPS) / STEPS, high - LEAST_RANGE), high)
+
+
+def timeline(report: Report) -> tuple[Scale, list[tuple[Overall, Point]]]:
+    """The overall scores on one kind of rows, by date. Where several share a day, they stand at equal steps."""
+    found = [one for one in report.overall.values() if isfinite(one.score)]
+    evaluated = [one for one in found if one.source == EVALUATION]
+    found = evaluated if len(evaluated) > 1 else [one for one in found if one.source != EVALUATION]
+    scale, places = _covering([one.score for one in found], report.is_loss), list(range(len(found)))
+    with suppress(ValueError):
+        days = [date.fromisoformat(one.date or "").toordinal() for one in found]
+        places = days if days == sorted(set(days)) else places
+    span = places[-1] - places[0] if places else 0
+    points = (
+        Point((at - places[0]) / span if span else 0.5, scale(one.score)) for at, one in zip(places, found, strict=True)
+    )
+    return scale, list(zip(found, points, strict=True))
 
 
 def curves(report: Report, scale: Scale) -> dict[int, list[Mark]]:

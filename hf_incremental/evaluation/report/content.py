@@ -3,20 +3,23 @@
 from collections.abc import Iterable, Mapping
 from itertools import groupby
 from math import isclose, isfinite
-from statistics import fmean
 from typing import Any, NamedTuple
 
-from hf_incremental.evaluation.history import source_name
+from hf_incremental.evaluation.report.changes import changes
+from hf_incremental.evaluation.report.overview import Overall, as_figures, overall_scores, pooled_score
 from hf_incremental.evaluation.transfer import (
-    HELD_OUT,
+    EVALUATION,
     MEASURES,
     Score,
     accuracy_matrix,
+    earlier_score,
     gains,
     measure_of,
     recorded_scores,
     transfer_metrics,
 )
+from hf_incremental.evaluation.uncertainty import MEASURABLE_ROWS
+from hf_incremental.label_counts import LabelCounts
 
 ABSENT = "-"
 # How far another device or precision may move a score, relatively.
@@ -34,9 +37,8 @@ HOW_TO_MEASURE = (
 
 class Metric(NamedTuple):
     name: str
-    value: str | None
+    value: str
     meaning: str
-    """Or why there is no value."""
 
 
 class LostLabel(NamedTuple):
@@ -56,14 +58,59 @@ class Report:
         self.measure_name = MEASURES.get(self.measure or "", "score")
         self.learned = range(1, len(self.history) + 1)
         self.columns = range(0 if any(0 in row for row in self.scores.values()) else 1, self.learned.stop)
+        self.overall, self.changes = overall_scores(self.history), changes(self.history, manifest.get("edits", []))
+        pooled = (pooled_score(self.history[n - 1], n, row.get(n)) for n, row in self.scores.items())
+        is_measured = any(one and one.rows >= MEASURABLE_ROWS for one in pooled)
+        # A long history keeps only its later rows whole.
+        whole = (n for n in self.scores if is_measured and "earlier" not in self.history[n - 1]["retention"])
+        self.matrix = {n: self.scores[n] for n in whole}
+        self.matrix_columns = sorted({task for row in self.matrix.values() for task in row})
 
     def as_json(self) -> dict[str, Any]:
         tasks = [{"task": number} | entry for number, entry in enumerate(self.history, 1)]
         return finite(
             {"model": self.name, "method": self._manifest["method"], "task_type": self._manifest["task"]}
             | {"measure": self.measure, "figures": transfer_metrics(self.history)}
-            | {"matrix": accuracy_matrix(self.history), "tasks": tasks, "notes": self.notes()}
+            | {"matrix": accuracy_matrix(self.history), "tasks": tasks, "notes": self.warnings() + self.notes()}
+            | {"overall": [one._asdict() for one in self.overall.values()], "edits": self._manifest.get("edits", [])}
+            | {"labels": as_figures(self.label_counts)}
         )
+
+    def headlines(self) -> list[Metric]:
+        """The latest score on evaluation rows, and any later one on held-out rows."""
+        latest = {one.source: one for one in self.overall.values()}
+        if not latest and self.labels:
+            return [Metric("Overall score", "not measured", f"That takes {MEASURABLE_ROWS} or more rows in --eval.")]
+        first = latest[EVALUATION].task if EVALUATION in latest else 0
+        return [
+            Metric(
+                f"Overall {MEASURES[one.measure]}",
+                one.shown,
+                self._basis(one) + f" Likely {one.likely}." * bool(one.likely),
+            )
+            for one in sorted(latest.values())
+            if one.task >= first
+        ]
+
+    @property
+    def label_counts(self) -> dict[str, LabelCounts]:
+        found = self.history[self._labelled_task - 1]["by_label"] if self._labelled_task else {}
+        return {label: LabelCounts(*counts) for label, counts in found.items()}
+
+    def label_legend(self) -> str:
+        return f"The weakest first. {self._basis(self.overall[self._labelled_task])}" if self._labelled_task else ""
+
+    @property
+    def _labelled_task(self) -> int:
+        return max((number for number in self.overall if "by_label" in self.history[number - 1]), default=0)
+
+    def _basis(self, one: Overall) -> str:
+        since = len(self.changes) - 1 - [change.task for change in self.changes].index(one.task)
+        when = f"after task {one.task}{f' on {one.date}' if one.date else ''}"
+        counts = self.history[one.task - 1].get("by_label", {}).values()
+        shown = sum(bool(rows) for rows, *_ in counts)
+        scope = f" of {_counted(shown, 'label')}" if one.measure == "accuracy" and 0 < shown < len(self.labels) else ""
+        return f"On {one.basis}{scope}, {when}" + (f", {_counted(since, 'change')} ago." if since else ".")
 
     def score(self, value: float | None) -> str:
         return ABSENT if value is None else f"{value:.4g}" if self.is_loss else f"{100 * value:.1f}"
@@ -74,17 +121,17 @@ class Report:
         return ", ".join([self._manifest["task"], *labels, f"{_counted(len(self.history), 'task')} by {method}"])
 
     def metrics(self) -> list[Metric]:
+        """Those of the transfer metrics that the history can give."""
         found, last = transfer_metrics(self.history), self.scores.get(len(self.history), {})
         earlier = _counted(len(gains(self.history)), "earlier task")
-        why = "There is no earlier task." if found and len(self.columns) == 1 else "Not measured."
 
-        def metric(name: str, key: str, meaning: str, sign: str = "", unit: str = "%") -> Metric:
+        def metric(name: str, key: str, meaning: str, sign: str = "", unit: str = "%") -> Metric | None:
             if key not in found:
-                return Metric(name, None, why)
+                return None
             value = f"{found[key]:{sign}z.4g}" if self.is_loss else f"{100 * found[key]:{sign}z.1f}{unit}"
             return Metric(name, value, meaning)
 
-        mean = f"The mean over {_counted(len(last), 'task')}, now."
+        mean = f"The mean over {_counted(len(last), 'task')}, each counting the same."
         shown = [
             metric(f"Average {self.measure_name}", f"average_{self.measure}", mean),
             metric("Forgetting", "forgetting", f"The mean lost by {earlier}, from the best score.", "", " points"),
@@ -93,7 +140,7 @@ class Report:
                 "Forward transfer", "forward_transfer", "The mean score before learning, which is 0 for new labels."
             ),
         ]
-        return shown[:-1] if self.is_loss else shown
+        return list(filter(None, shown)) if self.matrix else []
 
     def task_table(self) -> dict[str, list[str]]:
         """By columns, without those that would be empty."""
@@ -104,7 +151,7 @@ class Report:
     def task_legend(self) -> str:
         unit = "" if self.is_loss else " in percent"
         return (
-            f"Scores are {self.measure_name}{unit}. Old is the mean over earlier tasks, before and after the task. "
+            f"Scores are {self.measure_name}{unit}. Old is on all earlier tasks' rows, before and after the task. "
             "Learned is the task's own score just after it, and Now is its latest."
         ) + " Eval is the loss on all of the task's evaluation rows." * ("Eval after" in self.task_table())
 
@@ -123,16 +170,20 @@ class Report:
         used = [entry["shutoff"] | {"task": n} for n, entry in enumerate(self.history, 1) if entry.get("shutoff")]
         return used[-1] if used else None
 
+    def warnings(self) -> list[str]:
+        held = [(entry.get("forgetting") or {}).get("held") for entry in self.history]
+        exceeded = [number for number, outcome in enumerate(held, 1) if outcome is False]
+        return [f"The limit on forgetting was exceeded in {_tasks(exceeded)}."] if exceeded else []
+
     def notes(self) -> list[str]:
-        """What failed or is missing, and what a reader could misread."""
-        notes, last = [], self.scores.get(len(self.history), {})
+        """What the matrix and its metrics lack, and what a reader could misread in them."""
+        notes, last = list[str](), self.scores.get(len(self.history), {})
         advice = HOW_TO_MEASURE.format(ROWS_BY_LABEL if self.labels else ROWS_HELD_OUT)
-        limits = {number: entry.get("forgetting") or {} for number, entry in enumerate(self.history, 1)}
-        if exceeded := [number for number, limit in limits.items() if limit.get("held") is False]:
-            notes.append(f"The limit on forgetting was exceeded in {_tasks(exceeded)}.")
         if unmeasured := [number for number in self.learned if number not in self.scores]:
             what = "Nothing was measured" if self.labels else "No task was scored on its own"
             notes.append(f"{what} in {_tasks(unmeasured)}. {advice}")
+        if self.scores and not self.matrix:
+            return [*notes, f"No task was scored on {MEASURABLE_ROWS} or more rows, so transfer is not measured."]
         if last and (absent := [task for task in self.columns if task not in last]):
             how = "" if unmeasured else f" {advice}"
             notes.append(f"The metrics leave out {_tasks(absent)}, for lack of rows to measure on.{how}")
@@ -148,8 +199,8 @@ class Report:
     def _rows_changed(self) -> list[int]:
         latest: dict[int, Score] = {}
         changed = []
-        for learned, row in self.scores.items():
-            previous = self.scores.get(learned - 1, {})
+        for learned, row in self.matrix.items():
+            previous = self.matrix.get(learned - 1, {})
             if any(_differ(latest[task], one, task in previous) for task, one in row.items() if task in latest):
                 changed.append(learned)
             latest |= row
@@ -157,11 +208,8 @@ class Report:
 
     def _task_row(self, number: int, entry: Mapping[str, Any]) -> dict[str, str]:
         row, last = self.scores.get(number, {}), self.scores.get(len(self.history), {})
-        old = [(one.before, one.after) for task, one in row.items() if task < number and one.before is not None]
-        before, after = map(fmean, zip(*old, strict=True)) if old else (None, None)
-        # F1 scores every task on all evaluation rows.
-        shared = self.measure == "f1" and any(one.source != HELD_OUT for one in row.values())
-        rows = (max if shared else sum)(one.rows for one in row.values())
+        old, overall = earlier_score(entry, number), pooled_score(entry, number, row.get(number))
+        before, after = (old.before, old.after) if old and old.before is not None else (None, None)
         evaluation = entry.get("evaluation", {})
         return {
             "Task": f"{number}{' (prepared)' if entry.get('prepared') else ''}",
@@ -175,7 +223,7 @@ class Report:
             "Eval before": self.score(evaluation.get("loss_before")),
             "Eval after": self.score(evaluation.get("loss")),
             "Limit": _limit(entry.get("forgetting") or {}),
-            "Measured on": _rows(rows, source_name(entry["retention"]["source"])) if row else _evaluated(evaluation),
+            "Measured on": overall.basis if overall else _evaluated(evaluation),
         }
 
 

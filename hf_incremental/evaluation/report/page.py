@@ -5,8 +5,9 @@ from itertools import takewhile
 import jinja2
 
 from hf_incremental.evaluation.report.characters import visible
-from hf_incremental.evaluation.report.charts import curves, scale_of
+from hf_incremental.evaluation.report.charts import curves, scale_of, timeline
 from hf_incremental.evaluation.report.content import Report
+from hf_incremental.evaluation.report.overview import LABEL_COLUMNS, label_table
 
 
 def as_html(report: Report) -> str:
@@ -26,6 +27,9 @@ def as_html(report: Report) -> str:
         report=report,
         scale=scale,
         curves=curves(report, scale),
+        timeline=timeline(report),
+        label_columns=LABEL_COLUMNS,
+        label_rows=label_table(report.label_counts),
         shutoff=shutoff,
         layers=layers,
         prefix="".join(f"{parts[0]}." for parts in shared),

@@ -7,22 +7,29 @@ from typing import Any
 
 from hf_incremental.evaluation.report.characters import visible
 from hf_incremental.evaluation.report.content import Report
+from hf_incremental.evaluation.report.overview import LABEL_COLUMNS, label_table
+from hf_incremental.evaluation.transfer import EVALUATION
+from hf_incremental.label_counts import LabelCounts
 
 WIDTH = 100
 MATRIX_COLUMNS = 12
 LONGEST_LABEL = 40
 CONFUSIONS = 2
+LISTED_LABELS = 20
 
 
 def as_text(report: Report) -> str:
-    metrics = [[metric.name, metric.value or "-", metric.meaning] for metric in report.metrics()]
     tasks = report.task_table()
     parts = [
         [f"{report.name}: {report.description()}"],
-        _table(metrics, left={0, 2}) if report.scores else [],
-        *(textwrap.wrap(note, WIDTH, break_on_hyphens=False) for note in report.notes()),
+        *(_wrapped(f"{one.name} {one.value}. {one.meaning}") for one in report.headlines()),
+        *map(_wrapped, report.warnings()),
+        label_lines(report.label_counts, report.label_legend(), "--html or --json"),
+        _history(report),
+        _table(report.metrics(), left={0, 2}),
+        *map(_wrapped, report.notes()),
         _table([list(tasks), *zip(*tasks.values(), strict=True)], left={0, len(tasks) - 1}),
-        textwrap.wrap(report.task_legend(), WIDTH) if report.scores else [],
+        _wrapped(report.task_legend()) if report.scores else [],
         list(_matrix(report)),
         list(_lost_labels(report)),
         list(_shutoff(report)),
@@ -30,22 +37,49 @@ def as_text(report: Report) -> str:
     return "\n\n".join("\n".join(map(visible, lines)) for lines in parts if any(lines))
 
 
+def label_lines(counts: Mapping[str, LabelCounts], legend: str, others: str) -> list[str]:
+    """`others` says where to find the labels that do not fit."""
+    rows = [[_short(label), *cells] for label, *cells in label_table(counts)]
+    more = [f"{len(rows) - LISTED_LABELS:,} more labels do at least as well. See {others}."] * (
+        len(rows) > LISTED_LABELS
+    )
+    return [*_table([LABEL_COLUMNS, *rows[:LISTED_LABELS]], left={0, 4}), *more, *_wrapped(legend)] if rows else []
+
+
+def _wrapped(text: str) -> list[str]:
+    return textwrap.wrap(text, WIDTH, break_on_hyphens=False)
+
+
+def _history(report: Report) -> list[str]:
+    rows = [["Date", "Change", "Rows", "Overall", "Labels and note"]]
+    for change in report.changes:
+        overall, labels = report.overall.get(change.task or 0), ", ".join(map(_short, change.labels[:2]))
+        labels = f"{len(change.labels):,} labels" if len(change.labels) > 2 else labels
+        labels = (
+            f"added {labels}" if change.task and labels else labels + (f" -> {_short(change.to)}" if change.to else "")
+        )
+        remark = "; ".join(filter(None, [labels, change.note and f'"{change.note}"']))
+        mark = "*" if overall and overall.source != EVALUATION else " "
+        rows.append([change.date or "-", change.what, change.rows, overall.shown + mark if overall else "", remark])
+    return _table(rows, left={0, 1, 2, 4}) + ["* On held-out rows."] * any(row[3].endswith("*") for row in rows)
+
+
 def _matrix(report: Report) -> Iterator[str]:
-    if len(report.scores) < 2:
+    if len(report.matrix) < 2:
         return
-    if len(report.columns) > MATRIX_COLUMNS:
+    if len(report.matrix_columns) > MATRIX_COLUMNS:
         yield "The matrix of all scores is too wide to show here. See --html or --json."
         return
     rows = [
-        [str(learned), *(report.score(row[task].after) if task in row else "" for task in report.columns)]
-        for learned, row in report.scores.items()
+        [str(learned), *(report.score(row[task].after) if task in row else "" for task in report.matrix_columns)]
+        for learned, row in report.matrix.items()
     ]
-    yield from _table([["After task", *(f"On {task}" for task in report.columns)], *rows], left={0})
+    yield from _table([["After task", *(f"On {task}" for task in report.matrix_columns)], *rows], left={0})
 
 
 def _lost_labels(report: Report) -> Iterator[str]:
     lost = report.lost_labels()
-    if not lost or len(report.columns) == 1:
+    if not (lost and report.matrix) or len(report.columns) == 1:
         return
     task = max(lost)
     if not lost[task]:

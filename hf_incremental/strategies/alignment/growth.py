@@ -3,20 +3,30 @@
 import torch
 from torch import Tensor
 
+from hf_incremental.data.examples import Examples
 from hf_incremental.head import grow_head, head_values, set_head, silenced
 from hf_incremental.state import State
 from hf_incremental.strategies.base import Strategy
 from hf_incremental.strategies.context import TaskContext
 
 
+def earlier_counts(context: TaskContext) -> Tensor:
+    """For each output, the earlier examples that still have its label. One learned elsewhere counts at least 1."""
+    counts = -_counts(context.withdrawn)
+    stored = context.statistics.get("counts", torch.zeros(0))
+    counts[: len(stored)] += stored
+    return counts.clamp(min=1) * context.is_old
+
+
 def label_counts(context: TaskContext) -> Tensor:
-    """For each output, the examples that have had its label. One that was learned elsewhere counts at least 1."""
-    ids = {name: index for index, name in enumerate(context.examples.names)}
-    counts = torch.zeros(len(ids))
-    earlier = context.statistics.get("counts", counts)
-    counts[: len(earlier)] = earlier
-    found = [ids[label] for target in context.new.targets for label in context.task_type.labels_of(target)]
-    return counts.maximum(context.is_old) + torch.tensor(found, dtype=torch.long).bincount(minlength=len(ids))
+    """With the task's own."""
+    return earlier_counts(context) + _counts(context.new)
+
+
+def _counts(examples: Examples) -> Tensor:
+    ids = {name: index for index, name in enumerate(examples.names)}
+    found = [ids[label] for target in examples.targets for label in examples.task_type.labels_of(target)]
+    return torch.tensor(found, dtype=torch.long).bincount(minlength=len(ids)).float()
 
 
 class HeadGrowth(Strategy):

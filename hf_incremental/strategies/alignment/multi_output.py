@@ -12,6 +12,7 @@ from hf_incremental.data import Batch
 from hf_incremental.data.sampling import sampled
 from hf_incremental.head import find_head, head_values, set_head
 from hf_incremental.state import State
+from hf_incremental.strategies.alignment.earlier import earlier_statistics
 from hf_incremental.strategies.alignment.growth import label_counts
 from hf_incremental.strategies.alignment.refit import (
     WeightedFeatures,
@@ -33,6 +34,7 @@ class _PooledAlignment(Alignment, ABC):
     """The checkpoint holds one Gaussian of all examples' features."""
 
     _initial: Tensor | None = None
+    _earlier: LabelStatistics | None = None
 
     @abstractmethod
     def _previous(self, context: TaskContext, features: Tensor) -> Tensor:
@@ -49,12 +51,20 @@ class _PooledAlignment(Alignment, ABC):
     def _draws_features(self, context: TaskContext) -> bool:
         return True
 
+    def _stored(self, context: TaskContext) -> LabelStatistics:
+        if self._earlier is None:
+            found = {key.removeprefix(POOLED): one for key, one in context.statistics.items() if key.startswith(POOLED)}
+            empty = LabelStatistics.empty(find_head(context.model).in_features).grown(1)
+            stored = LabelStatistics.from_tensors(found) if found else empty
+            self._earlier = earlier_statistics(context, stored, lambda rows: torch.zeros(len(rows), dtype=torch.long))
+        return self._earlier
+
     def _targets(self, context: TaskContext, positions: list[int]) -> Tensor:
         targets = [context.training.targets[at] for at in positions]
         return context.task_type.label_tensors(targets, context.examples.names, {})["labels"].view(len(targets), -1)
 
     def before_task(self, context: TaskContext) -> None:
-        stored, new = _stored(context), len(context.new)
+        stored, new = self._stored(context), len(context.new)
         self._initial, self.previous_head = context.initial_features, head_values(context.model)
         self._drawn = None
         if stored.counts[0] and self._draws_features(context):
@@ -90,7 +100,7 @@ class _PooledAlignment(Alignment, ABC):
 
     def _statistics(self, context: TaskContext, positions: list[int]) -> tuple[LabelStatistics, Tensor, Tensor]:
         """Of the old and the new examples as the trained model sees them, and the drift that led there."""
-        stored, features = _stored(context), context.trained_features(positions).features
+        stored, features = self._stored(context), context.trained_features(positions).features
         drift = torch.eye(features.shape[1]), torch.zeros(features.shape[1])
         if self._initial is not None and stored.counts[0]:
             drift = stored.drift(self._initial[positions], features)
@@ -165,12 +175,6 @@ class RegressionAlignment(_PooledAlignment):
 
     def _counts(self, context: TaskContext) -> Tensor:
         return torch.ones(len(context.examples.names))
-
-
-def _stored(context: TaskContext) -> LabelStatistics:
-    stored = {key.removeprefix(POOLED): value for key, value in context.statistics.items() if key.startswith(POOLED)}
-    empty = LabelStatistics.empty(find_head(context.model).in_features).grown(1)
-    return LabelStatistics.from_tensors(stored) if stored else empty
 
 
 def _plus(statistics: LabelStatistics, features: Tensor) -> LabelStatistics:

@@ -16,6 +16,10 @@ SHRINKAGE = 0.3
 SHRINKAGE_ROWS = 5
 # Ridge of the drift map, in rows for each feature.
 DRIFT_RIDGE = 0.4
+# How far removing rows may move a mean, as a multiple of their own distance from it.
+MAX_LEVERAGE = 3.0
+# The share of its variance that a direction keeps at least, for the same reason.
+LEAST_SPREAD = 0.1
 # No more rows than these are in memory at once.
 CHUNK_ROWS = 2**14
 
@@ -123,10 +127,61 @@ class LabelStatistics:
         # Ranked after whitening, a label's directions are those that set it apart, not those that all labels share.
         whiten = total.whitening()
         for label, rows in deviations.items():
-            own = torch.linalg.svd(rows @ whiten, full_matrices=False).U[:, :DIRECTIONS].T @ rows
-            total.directions[label, : len(own)] = oriented(own)
-            total.residual.addmm_(own.T, own, alpha=-1)
+            total._take_directions(label, rows, whiten)
         return total
+
+    def _take_directions(self, label: int, deviations: Tensor, whiten: Tensor) -> None:
+        """Out of the residual, which holds all of these deviations' scatter."""
+        own = torch.linalg.svd(deviations @ whiten, full_matrices=False).U[:, :DIRECTIONS].T @ deviations
+        self.directions[label, : len(own)] = oriented(own)
+        self.residual.addmm_(own.T, own, alpha=-1)
+
+    def remove(self, features: Tensor, labels: Tensor) -> "LabelStatistics":
+        """Without some of the rows. A label keeps a count of one, since its last rows cannot be told from drift."""
+        left = self.grown(len(self.counts))
+        for label in (one for one in labels.unique().tolist() if self.counts[one]):
+            rows, count = features[labels == label], float(self.counts[label])
+            left.counts[label] = remaining = max(count - len(rows), 1.0)
+            # Stored means have only followed the encoder approximately, and few remaining rows would magnify that.
+            shift = min(len(rows) / remaining, MAX_LEVERAGE) * (self.means[label] - rows.mean(0))
+            left.means[label] += shift
+            gone = torch.cat([rows - self.means[label], remaining**0.5 * shift[None]])
+            # In the coordinates of the label's directions its scatter is the identity, of which this much goes.
+            share = gone @ torch.linalg.pinv(self.directions[label], rtol=0.01)
+            kept, axes = torch.linalg.eigh(torch.eye(DIRECTIONS) - share.T @ share)
+            kept = kept.clamp(min=remaining / count * LEAST_SPREAD)
+            left.directions[label] = axes * kept.sqrt() @ axes.T @ self.directions[label]
+        return replace(left, residual=self.residual * (left.counts.sum() / self.counts.sum()))
+
+    def recounted(self, counts: Tensor) -> "LabelStatistics":
+        """As if each label's rows had come so often that they make these counts."""
+        factors, total = (counts / self.counts).nan_to_num(0, 0), self.counts.sum().clamp(min=1)
+        counts, directions = self.counts * factors, self.directions * factors.sqrt()[:, None, None]
+        return LabelStatistics(
+            counts, self.means * (counts > 0)[:, None], directions, self.residual * (counts.sum() / total)
+        )
+
+    def joined(self, source: int, target: int) -> "LabelStatistics":
+        """With the rows of the label `source` among those of `target`."""
+        total, counts, means = self.grown(len(self.counts)), self.counts[[source, target]], self.means[[source, target]]
+        between = (means[0] - means[1]) * (counts.prod() / counts.sum()).sqrt()
+        rows = torch.cat([self.directions[source], self.directions[target], between[None]])
+        total.counts[target], total.means[target] = counts.sum(), counts @ means / counts.sum()
+        total.counts[source] = total.means[source] = total.directions[source] = 0
+        total.residual.addmm_(rows.T, rows)
+        total._take_directions(target, rows, self.whitening())
+        return total
+
+    def drawn(self, counts: dict[int, int], generator: torch.Generator) -> Tensor:
+        """So many features from each of these labels' Gaussians, label by label."""
+        variances, axes = torch.linalg.eigh(self.residual / self.counts.sum())
+        noise = torch.randn(sum(counts.values()), len(axes), generator=generator) * variances.clamp(min=0).sqrt()
+        spreads = self.directions / self.counts.sqrt()[:, None, None]
+        own = [
+            self.means[at] + torch.randn(count, DIRECTIONS, generator=generator) @ spreads[at]
+            for at, count in counts.items()
+        ]
+        return torch.cat(own) + noise @ axes.T
 
     def drift(self, before: Tensor, after: Tensor) -> tuple[Tensor, Tensor]:
         """The A and b for which z·A + b best takes the same rows' features from `before` to `after`. Where those rows

@@ -8,9 +8,11 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from hf_incremental.backend.overrides import replaced
-from hf_incremental.data.examples import FeaturesAndLosses
+from hf_incremental.data.examples import Examples, FeaturesAndLosses
 from hf_incremental.head import find_head, head_values, set_head, silenced
 from hf_incremental.state import State
+from hf_incremental.strategies.alignment.earlier import earlier_statistics
+from hf_incremental.strategies.alignment.growth import earlier_counts
 from hf_incremental.strategies.alignment.softmax import Gradient, aligned_head
 from hf_incremental.strategies.alignment.statistics import CHUNK_ROWS, LabelStatistics
 from hf_incremental.strategies.base import Strategy
@@ -55,7 +57,10 @@ class ClassifierAlignment(Alignment):
         if self._earlier is None:
             stored, width = context.statistics, find_head(context.model).in_features
             found = LabelStatistics.from_tensors(stored) if "means" in stored else LabelStatistics.empty(width)
-            self._earlier = found.grown(len(context.examples.names))
+            found = earlier_statistics(context, found.grown(len(context.examples.names)), _ids)
+            # Rebuilt ones stand for more rows than they saw, and a label that corrections have emptied has none.
+            is_current = "means" in stored and not len(context.withdrawn)
+            self._earlier = found if is_current else found.recounted(earlier_counts(context))
         return self._earlier
 
     def replace_earlier(self, statistics: LabelStatistics) -> None:
@@ -112,7 +117,11 @@ class ClassifierAlignment(Alignment):
 
 def label_ids(context: TaskContext) -> Tensor:
     """Of the training examples."""
-    return context.task_type.label_tensors(context.training.targets, context.examples.names, {})["labels"]
+    return _ids(context.training)
+
+
+def _ids(examples: Examples) -> Tensor:
+    return examples.task_type.label_tensors(examples.targets, examples.names, {})["labels"]
 
 
 def _with_real_examples(loss: HeadLoss, ids: Tensor) -> Gradient:

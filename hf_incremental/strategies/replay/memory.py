@@ -1,7 +1,6 @@
 """Which examples are stored: each label's budget, and the examples that compete for it."""
 
 import copy
-import logging
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
@@ -12,7 +11,7 @@ from torch import Tensor
 from hf_incremental.data.examples import Examples, FeaturesAndLosses
 from hf_incremental.data.inputs import Record
 from hf_incremental.data.sampling import shuffled, turns
-from hf_incremental.files.table import quoted
+from hf_incremental.ledger import Ledger, hashes
 from hf_incremental.strategies.replay.selection import Candidates, Selection
 
 # One in so many of a label's places may go to an example that is held out.
@@ -20,15 +19,16 @@ PLACES_PER_HELD_ROW = 5
 MAX_CANDIDATES = 2**17
 
 
-def still_valid(records: list[Record], new: Examples) -> tuple[list[Record], list[Record]]:
+def still_valid(
+    records: list[Record], new: Examples, withdrawn: Examples | None = None
+) -> tuple[list[Record], list[Record]]:
     """The stored examples to replay, and those held out. Any that have come again, perhaps corrected, are left out."""
-    now = dict(zip(new.inputs.identities, new.targets, strict=True)) if records else {}
-    pairs = list(zip(new.from_records(records).inputs.identities, records, strict=True))
-    if moved := {old["label"] for key, old in pairs if isinstance(now.get(key), str) and now[key] != old["label"]}:
-        logging.getLogger(__name__).warning(
-            f"Rows that were learned as {quoted(sorted(moved))} have come again under other labels. The old "
-            "labels' statistics still count them: rename or retire a label that is no longer wanted."
-        )
+    now, gone = (set(one.inputs.identities) if one and records else set() for one in (new, withdrawn))
+    pairs = [
+        (key, old)
+        for key, old in zip(new.from_records(records).inputs.identities, records, strict=True)
+        if key not in gone
+    ]
     # Examples that are labelled anew for other labels correct nothing.
     shown, task = new.labels(), new.task_type
     kept = [old for key, old in pairs if key not in now or not task.supersedes(shown, old.get("label", ()))]
@@ -40,14 +40,14 @@ def places(selection: Selection, examples: Examples, tasks: int) -> int:
     return selection.per_label if examples.task_type.has_labels else max(1, selection.per_label // tasks)
 
 
-def to_hold_out(new: Examples, limit: int, one_in: int, seed: int) -> list[int]:
-    """The positions of at most `limit` examples of each label, and at most `one_in` of them."""
+def to_hold_out(new: Examples, limit: int, one_in: int, seed: int, ledger: Ledger) -> list[int]:
+    """The positions of at most `limit` examples of each label, and at most `one_in` of them. None is a known row."""
     groups, copies = _groups(new, new.targets, [0] * len(new)).tolist(), Counter(new.inputs.identities)
     room = {group: min(limit, size // one_in) for group, size in Counter(groups).items() if group >= 0}
-    chosen = []
+    chosen, is_known = [], ledger.knows(hashes(new.inputs.identities))
     for position in shuffled(len(new), seed):
         # An example that has a twin would be trained on all the same.
-        if room.get(groups[position]) and copies[new.inputs.identities[position]] == 1:
+        if room.get(groups[position]) and copies[new.inputs.identities[position]] == 1 and not is_known[position]:
             room[groups[position]] -= 1
             chosen.append(position)
     return sorted(chosen)

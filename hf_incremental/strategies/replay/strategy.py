@@ -83,7 +83,7 @@ class Replay(Strategy):
 
     def _to_hold_out(self, context: TaskContext, limit: int, one_in: int) -> list[int]:
         stores = context.config.replay != "none" and len(context.examples)
-        return to_hold_out(context.examples, limit, one_in, context.args.seed) if stores else []
+        return to_hold_out(context.examples, limit, one_in, context.args.seed, context.ledger) if stores else []
 
     def _rest(self, context: TaskContext, per_label: int) -> None:
         """Examples that no step would draw need not be read either, so a task's cost does not follow the history.

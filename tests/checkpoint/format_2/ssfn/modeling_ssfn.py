@@ -1,0 +1,1 @@
+from hf_incremental.ssfn.model import SSFNConfig, SSFNModel  # noqa: F401
