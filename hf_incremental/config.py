@@ -33,7 +33,7 @@ SSFN_SETTINGS = {
     "ssfn_width": "width",
     "forgetting_factor": "forgetting_factor",
 }
-_ALWAYS_READ = ("hub_rows", "max_forgetting", "max_length", "rebuild_state", "note")
+_ALWAYS_READ = ("hub_rows", "max_forgetting", "max_length", "rebuild_state", "allow_forgetting", "note")
 
 
 def _choice(*choices: str, help: str) -> Any:
@@ -67,6 +67,8 @@ class IncrementalConfig:
         ssfn_update, ssfn_layers, ssfn_width, forgetting_factor: Settings of the SSFN head.
         allow_repeat, restore_labels, trust_label_ids: Whether known rows, former labels and whole-number labels are
             learned as they are given.
+        fully_tagged: Whether a label that multi-label rows never list is absent from them, and not unknown.
+        allow_forgetting: Whether to train a model that cannot be protected.
         rebuild_state: Whether to fit the state to weights that were trained further elsewhere.
         note: A remark for the task's entry in the history.
         hub_rows: Where a push may put the stored examples and the ledger.
@@ -149,6 +151,12 @@ class IncrementalConfig:
     allow_repeat: bool = _option(False, "Learn also the rows that the model has learned, which then count twice.")
     restore_labels: bool = _option(False, "Learn labels that were retired, renamed or merged under those names again.")
     trust_label_ids: bool = _option(False, "Do not check that whole-number labels mean what they meant before.")
+    fully_tagged: bool = _option(
+        False, "The multi-label rows were tagged for all of the model's labels, also for those that they never list."
+    )
+    allow_forgetting: bool = _option(
+        False, "Train a model that has no state without old or unlabelled rows, though little then keeps what it knew."
+    )
     rebuild_state: bool = _option(
         False,
         "For a model that was trained further elsewhere: keep its state's rows and history, and compute the rest anew.",

@@ -183,6 +183,17 @@ def head_inputs(model: Model) -> AbstractContextManager[list[Tensor]]:
     return inputs_of(find_head(model))
 
 
+def head_in_float32(model: Model) -> AbstractContextManager[object]:
+    """Under autocast, 16 bits would round away all that targets such as years differ by."""
+
+    def again(head: nn.Linear, inputs: tuple[Tensor], _: Tensor) -> Tensor:
+        with torch.autocast(inputs[0].device.type, enabled=False):
+            bias = None if head.bias is None else head.bias.float()
+            return nn.functional.linear(inputs[0].float(), head.weight.float(), bias)
+
+    return find_head(model).register_forward_hook(again, prepend=True)
+
+
 def head_values(model: Model) -> tuple[Tensor, Tensor]:
     """A copy of the head's weight and bias on the CPU. A missing bias is zero."""
     head = find_head(model)

@@ -29,7 +29,7 @@ class LeastSquares:
     scale: Tensor
     cross: Tensor
     energy: Tensor
-    rows: int
+    rows: float
 
     @classmethod
     def of(cls, nodes: Tensor, targets: Tensor) -> "LeastSquares":

@@ -1,8 +1,8 @@
 """``update="exact"``: summed statistics, so that any order and split of the rows gives the same head."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any, Self
 
 import torch
@@ -14,7 +14,8 @@ from hf_incremental.ssfn.calibration import balanced
 from hf_incremental.ssfn.expansion import Expansion
 from hf_incremental.ssfn.heads import ExactHead, Head
 from hf_incremental.ssfn.learner import Add, Learner
-from hf_incremental.ssfn.settings import REGRESSION, SINGLE_LABEL, SSFNSettings, check_label_count
+from hf_incremental.ssfn.partial_labels import MIN_ROWS, PREFIX, Group, Groups
+from hf_incremental.ssfn.settings import MULTI_LABEL, REGRESSION, SINGLE_LABEL, SSFNSettings, check_label_count
 from hf_incremental.ssfn.solution import explains_removal, solve
 from hf_incremental.ssfn.statistics import Statistics
 from hf_incremental.ssfn.targets import Batch, Targets, join_batches, labels_of, target_matrix
@@ -58,6 +59,7 @@ class ExactLearner(Learner):
 
     _learned: RunningSum | None = None
     _removed: RunningSum | None = None
+    _groups = Groups()
 
     @contextmanager
     def adding_shares(self) -> Iterator[Add]:
@@ -85,7 +87,18 @@ class ExactLearner(Learner):
         check_label_count(len(self.labels))
         self._learned.flush().sum_over_processes(self.labels)
 
-    def remove(self, features: Tensor, targets: Targets) -> None:
+    @contextmanager
+    def tagged_for(self, labels: Collection[str], tasks: Collection[str], so_far: bool = False) -> Iterator[None]:
+        before = self._linear_sums() if self._learned and not so_far else None
+        yield
+        added = self._linear_sums().plus(before, -1) if before else self._linear_sums()
+        if added.rows >= MIN_ROWS:
+            self._groups = self._groups.plus([Group(frozenset(labels), frozenset(tasks), added)])
+
+    def _linear_sums(self) -> Statistics:
+        return self._require_rows().flush().leading(self._require_rows().expansion.ends[0])
+
+    def remove(self, features: Tensor, targets: Targets, tasks: Sequence[str] = ()) -> None:
         if len(features) == len(targets) == 0:
             return
         batch = self._checked(features, targets)
@@ -94,6 +107,9 @@ class ExactLearner(Learner):
             empty = Statistics.empty(learned.expansion.ends[-1], learned.statistics.scatter.like)
             self._removed = RunningSum(learned.expansion, empty)
         self._removed.add(batch)
+        if self._groups.groups and tasks:
+            with torch.autocast(self.device.type, enabled=False):
+                self._groups = self._groups.without(replace(learned.expansion, num_layers=0)(batch.features), tasks)
 
     def merge(self, other: Self, base: Self | None = None) -> None:
         combined = self._statistics_of(self).plus(self._statistics_of(other))
@@ -105,14 +121,17 @@ class ExactLearner(Learner):
             # A label that was retired in the base is back if either side has taught it again.
             retired -= base.retired - (self.retired & other.retired)
         self.retired = retired
+        self._groups = self._groups.plus(other._groups.groups).plus(base._groups.groups if base else (), -1)
         self._adopt(combined)
 
     def join(self, label: str, other: str) -> None:
         self._adopt(self._statistics_of(self).joined(label, other))
+        self._groups = self._groups.renamed(label, other)
 
     def rename(self, old: str, new: str) -> None:
         super().rename(old, new)
         self._require_rows().statistics.labels = list(self.labels)
+        self._groups = self._groups.renamed(old, new)
 
     def reconfigure(self, settings: SSFNSettings) -> None:
         if self._learned is not None and settings.update == "exact":
@@ -128,15 +147,18 @@ class ExactLearner(Learner):
 
     def metadata(self) -> dict[str, Any]:
         shared, learned = super().metadata(), self._require_rows()
+        shared |= {"groups": self._groups.metadata()} if self.problem_type == MULTI_LABEL else {}
         return shared | {"rows": learned.statistics.rows, "expansion": asdict(learned.expansion)}
 
     def tensors(self) -> dict[str, Tensor]:
-        return self._statistics_of(self).tensors()
+        return self._statistics_of(self).tensors() | self._groups.tensors()
 
     def restore(self, tensors: Mapping[str, Tensor], metadata: Mapping[str, Any]) -> None:
         super().restore(tensors, metadata)
         expansion = Expansion(**metadata["expansion"])
-        statistics = Statistics.restored(tensors, metadata["rows"], self.labels, expansion.ends[-1], self.device)
+        self._groups = Groups.restored(tensors, metadata.get("groups", ()), expansion.ends[0], self.device)
+        own = {name: tensor for name, tensor in tensors.items() if not name.startswith(PREFIX)}
+        statistics = Statistics.restored(own, metadata["rows"], self.labels, expansion.ends[-1], self.device)
         self._learned = RunningSum(expansion, statistics)
 
     def _add(self, batch: Batch) -> None:
@@ -168,14 +190,11 @@ class ExactLearner(Learner):
             means = statistics.cross[:, : weight.shape[1]] / counts[:, None]
             variances = statistics.scatter.diagonal()[: full.ends[0]].clamp_min(0) / statistics.rows
             weight, bias = balanced(weight, bias, counts, means, variances)
-        matrices = self._calibrated(
-            weight,
-            bias,
-            outputs,
-            share=counts / statistics.rows,
-            held_out=solution.held_out,
-            variance=solution.variance,
-        )
+        share, held_out, variance = counts / statistics.rows, solution.held_out, solution.variance
+        for at, own_share, fit in self._groups.refits(statistics):
+            weight[at] = torch.nn.functional.pad(fit.weight, (0, weight.shape[1] - fit.weight.shape[1]))
+            bias[at], share[at], held_out[at], variance[at] = fit.bias, own_share, fit.held_out, fit.variance
+        matrices = self._calibrated(weight, bias, outputs, share=share, held_out=held_out, variance=variance)
         self.summary = {"depth": solution.depth, "ridge": solution.ridge, "costs": solution.costs}
         return ExactHead(matrices, Expansion(full.num_inputs, full.width, solution.depth, full.seed))
 

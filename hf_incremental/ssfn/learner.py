@@ -1,7 +1,7 @@
 """What both updates share: checking rows, and keeping track of labels by name."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, Self
 
@@ -56,8 +56,13 @@ class Learner(ABC):
         for batch in all_shares(own):
             self.add(*batch)
 
-    def remove(self, features: Tensor, targets: Targets) -> None:
-        """Unlearn a batch of rows that was added earlier."""
+    @contextmanager
+    def tagged_for(self, labels: Collection[str], tasks: Collection[str], so_far: bool = False) -> Iterator[None]:
+        """The rows that are added within, or all ``so_far``, belong to these tasks and say nothing of other labels."""
+        yield
+
+    def remove(self, features: Tensor, targets: Targets, tasks: Sequence[str] = ()) -> None:
+        """Unlearn a batch of rows that was added earlier, each in one of the ``tasks``."""
         raise self._needs_statistics("remove rows")
 
     def merge(self, other: Self, base: Self | None = None) -> None:

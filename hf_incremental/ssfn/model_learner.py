@@ -1,7 +1,7 @@
 """Teaching an :class:`SSFNModel`: the interface between the mathematics and a trainer or command."""
 
-from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict, replace
 from typing import Any, Self
 
@@ -13,7 +13,7 @@ from hf_incremental.data.labels import is_placeholder
 from hf_incremental.errors import CheckpointError, IncrementalError
 from hf_incremental.ssfn.learner import Add
 from hf_incremental.ssfn.model import SSFNModel
-from hf_incremental.ssfn.settings import SINGLE_LABEL
+from hf_incremental.ssfn.settings import MULTI_LABEL, SINGLE_LABEL
 from hf_incremental.ssfn.targets import Targets
 from hf_incremental.ssfn.updates import new_learner
 
@@ -83,9 +83,15 @@ class SSFNLearner:
         """An :meth:`add` for this process's share of the batches. On leaving, it has learned every process's."""
         return self._learner.adding_shares()
 
-    def remove(self, features: Tensor, targets: Targets) -> None:
+    def tagged_for(
+        self, labels: Collection[str], tasks: Collection[str], so_far: bool = False
+    ) -> AbstractContextManager[None]:
+        """Multi-label rows that are added within, or all ``so_far``, say nothing of other labels than these."""
+        return self._learner.tagged_for(labels, tasks, so_far) if self.problem_type == MULTI_LABEL else nullcontext()
+
+    def remove(self, features: Tensor, targets: Targets, tasks: Sequence[str] = ()) -> None:
         """Unlearn rows exactly. Rows that cannot have been learned are refused at the next solve."""
-        self._learner.remove(features, targets)
+        self._learner.remove(features, targets, tasks)
 
     def merge(self, other: Self, base: Self | None = None) -> None:
         """Take in what ``other`` has learned. The rows of ``base``, from which both continued, count once."""

@@ -1,6 +1,6 @@
 """From summed statistics to the least-squares output layer, with its ridge and depth."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 import torch
@@ -32,6 +32,10 @@ class Solution:
     ridge: float
     depth: int
     costs: list[float]
+
+    def only(self, labels: Tensor) -> "Solution":
+        parts = {name: getattr(self, name)[labels] for name in ("weight", "bias", "variance", "held_out")}
+        return replace(self, **parts)
 
 
 def solve(

@@ -26,7 +26,7 @@ class Statistics:
         moments: ``Σ t`` and ``Σ t²`` for each label. For 0/1 targets both count the label's rows.
     """
 
-    rows: int
+    rows: float
     labels: list[str]
     total: Tensor
     scatter: Triangle
@@ -38,6 +38,19 @@ class Statistics:
         """No rows yet, in the precision and on the device of ``like``."""
         total = like.new_zeros(nodes, dtype=torch.float64)
         return cls(0, [], total, Triangle.zeros(nodes, like), total.new_zeros(0, nodes), total.new_zeros(0, 2))
+
+    @classmethod
+    def of(cls, nodes: Tensor, targets: Tensor | None = None) -> "Statistics":
+        """Any labels are named by their positions."""
+        found, targets = cls.empty(nodes.shape[1], nodes), nodes[:, :0] if targets is None else targets
+        found.add_rows(nodes, list(map(str, range(targets.shape[1]))), targets.double())
+        return found
+
+    def leading(self, nodes: int, labels: Sequence[int] = ()) -> "Statistics":
+        """A copy of the sums of the first `nodes`, and of the labels at these positions."""
+        scatter, kept = Triangle([panel.clone() for panel in self.scatter.leading(nodes).panels]), list(labels)
+        names = [self.labels[at] for at in kept]
+        return Statistics(self.rows, names, self.total[:nodes], scatter, self.cross[kept, :nodes], self.moments[kept])
 
     @property
     def mean(self) -> Tensor:
@@ -53,7 +66,7 @@ class Statistics:
         moments = torch.stack([targets.sum(0), targets.square().sum(0)], dim=1)
         self._add_labels(labels, targets.T @ precise, moments)
 
-    def plus(self, other: "Statistics", sign: int = 1) -> "Statistics":
+    def plus(self, other: "Statistics", sign: float = 1) -> "Statistics":
         """The statistics of both sets of rows; with ``sign=-1``, of these rows without the other's."""
         result = replace(self, scatter=self.scatter.plus(other.scatter, sign), cross=self.cross.clone())
         result._add_totals(sign * other.rows, sign * other.total.to(self.total))
@@ -109,7 +122,7 @@ class Statistics:
         total, cross, moments = (tensors[name].to(device, copy=True) for name in ("total", "cross", "moments"))
         return cls(rows, list(labels), total, Triangle.unpacked(tensors["scatter"].to(device), nodes), cross, moments)
 
-    def _add_totals(self, rows: int, total: Tensor) -> None:
+    def _add_totals(self, rows: float, total: Tensor) -> None:
         """Chan's correction, for two scatter matrices about different means. It holds for negative ``rows`` too."""
         if self.rows and rows and self.rows + rows:
             shift = (self.mean - total / rows).to(self.scatter.like)

@@ -16,7 +16,7 @@ from hf_incremental.data.labels import in_order, model_labels
 from hf_incremental.ledger import Entry
 from hf_incremental.ssfn.model import SSFNModel
 from hf_incremental.ssfn.model_learner import SSFNLearner
-from hf_incremental.ssfn.settings import check_label_count
+from hf_incremental.ssfn.settings import MULTI_LABEL, check_label_count
 from hf_incremental.state import State
 from hf_incremental.strategies.base import Strategy
 from hf_incremental.strategies.context import TaskContext
@@ -26,16 +26,16 @@ _REMOVED_ROWS = 8192
 
 
 class ClosedFormUpdate(Strategy):
-    settings = tuple(SSFN_SETTINGS)
-
     def __init__(self, problem_type: str | None) -> None:
         self._problem_type = problem_type
+        self.settings = (*SSFN_SETTINGS, *["fully_tagged"] * (problem_type == MULTI_LABEL))
 
     def before_task(self, context: TaskContext) -> None:
         state, config, context.needs_training = context.previous, context.config, False
         self._learner = open_learner(context.model, state, problem_type=self._problem_type, **config.ssfn_settings())
         check_label_count(len(context.examples.names))
-        with self._learner.adding_shares() as add:
+        tagged = self._learner.tagged_for(context.tagged_labels, [context.examples.digest.digest])
+        with tagged, self._learner.adding_shares() as add:
             feed(context.inference, context.examples, add, "Computing features")
         # The paper's update keeps no sums, so there a correction is only one more row.
         if state and context.changes and context.model.settings.update == "exact":
@@ -51,7 +51,12 @@ class ClosedFormUpdate(Strategy):
 
 def open_learner(model: SSFNModel, state: State | None, **changes: Any) -> SSFNLearner:
     stored = (state.statistics, state.ssfn["learner"]) if state else (None, None)
-    return SSFNLearner(model, *stored, **changes)
+    learner = SSFNLearner(model, *stored, **changes)
+    if state and "groups" not in state.ssfn["learner"]:
+        # Format 1 does not say what each task was tagged for.
+        with learner.tagged_for(state.labels, [task["digest"] for task in state.tasks], so_far=True):
+            pass
+    return learner
 
 
 def solved(learner: SSFNLearner, state: State) -> State:
@@ -84,13 +89,11 @@ def subtract(
         autocast = partial(torch.autocast, model.device.type, torch.bfloat16, enabled=is_reduced)
         chosen = [entry for entry in entries if (entry.task in reduced) == is_reduced]
         for start in range(0, len(chosen), _REMOVED_ROWS):
-            part, run = (
-                copies_of(examples, chosen[start : start + _REMOVED_ROWS]),
-                replace(inference, autocast=autocast),
-            )
+            some, run = chosen[start : start + _REMOVED_ROWS], replace(inference, autocast=autocast)
+            part, tasks = copies_of(examples, some), [entry.task for entry in some for _ in range(entry.copies)]
             features = run.map(part.inputs, lambda batch: model.features(**batch).cpu(), description)
             with autocast():
-                learner.remove(torch.stack(features), part.targets)
+                learner.remove(torch.stack(features), part.targets, tasks)
 
 
 def _describe(learner: SSFNLearner, state: State, chosen: dict[str, Any]) -> State:

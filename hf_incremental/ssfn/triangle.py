@@ -57,7 +57,7 @@ class Triangle:
         pairs = zip(_spans(size), self.panels, strict=False)
         return Triangle([panel[: size - start, : stop - start] for (start, stop), panel in pairs])
 
-    def plus(self, other: "Triangle", sign: int) -> "Triangle":
+    def plus(self, other: "Triangle", sign: float) -> "Triangle":
         pairs = zip(self.panels, other.panels, strict=True)
         return Triangle([ours.add(theirs.to(ours), alpha=sign) for ours, theirs in pairs])
 

@@ -123,6 +123,13 @@ class TaskContext:
         learned = set(self.learned)
         return torch.tensor([name in learned for name in self.examples.names], dtype=torch.bool)
 
+    @property
+    def tagged_labels(self) -> set[str]:
+        """Those that the task's rows were tagged for."""
+        given = self.changes.given if self.changes else self.examples
+        listed = {label for target in given.targets if target for label in self.task_type.labels_of(target)}
+        return listed | set(self.learned if self.config.fully_tagged else ())
+
     @cached_property
     def withdrawn(self) -> Examples:
         """What the task corrects, with the targets that it was learned with."""

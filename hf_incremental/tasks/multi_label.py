@@ -10,7 +10,7 @@ from torch.nn import functional
 from hf_incremental.data import Batch, DatasetInputs
 from hf_incremental.data.labels import namer, require_labels
 from hf_incremental.errors import DataError
-from hf_incremental.strategies.alignment.multi_output import MultiLabelAlignment
+from hf_incremental.strategies.alignment.multi_label import MultiLabelAlignment
 from hf_incremental.strategies.alignment.strategy import Alignment
 from hf_incremental.strategies.base import Strategy
 from hf_incremental.strategies.distillation.losses import Divergence, sigmoid_divergence

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -13,7 +14,8 @@ from hf_incremental.data import Batch, DatasetInputs
 from hf_incremental.data.examples import Examples
 from hf_incremental.data.labels import require_labels
 from hf_incremental.errors import DataError
-from hf_incremental.strategies.alignment.multi_output import RegressionAlignment
+from hf_incremental.head import head_in_float32
+from hf_incremental.strategies.alignment.regression import RegressionAlignment
 from hf_incremental.strategies.alignment.strategy import Alignment
 from hf_incremental.strategies.base import Strategy
 from hf_incremental.strategies.context import TaskContext
@@ -22,6 +24,9 @@ from hf_incremental.strategies.pseudo_rehearsal.strategy import RandomReplay
 from hf_incremental.tasks.sequence import SequenceTask, as_lists, is_classifier
 from hf_incremental.types import Model, Outputs
 
+# The encoder does all of the learning, since the head waits for its refit.
+STEPS, EPOCHS = 100, (3, 10)
+
 
 class Regression(SequenceTask):
     name = "regression"
@@ -29,12 +34,17 @@ class Regression(SequenceTask):
     file_target = "regression"
     decoder = "numbers"
     has_labels = False
+    batch_size = 16
 
     @classmethod
     def matches(cls, model: Model) -> bool:
         """A stock head with one output is a regression. An SSFN head may know a single label."""
         is_single = is_classifier(model) and model.config.num_labels == 1 and not is_ssfn(model)
         return super().matches(model) or (is_single and not model.config.problem_type)
+
+    @classmethod
+    def epochs(cls, steps_per_epoch: float) -> int:
+        return min(max(math.ceil(STEPS / steps_per_epoch), EPOCHS[0]), EPOCHS[1])
 
     def _methods(self) -> tuple[Strategy, Alignment, Divergence]:
         return RandomReplay(), RegressionAlignment(), functional.mse_loss
@@ -63,6 +73,10 @@ class Regression(SequenceTask):
 
     def label_tensors(self, targets: Sequence[Any], names: Sequence[str], batch: Batch) -> Batch:
         return {"labels": torch.tensor(targets).squeeze(1)}
+
+    def outputs(self, model: Model, batch: Batch) -> Outputs:
+        with nullcontext() if is_ssfn(model) else head_in_float32(model):
+            return super().outputs(model, batch)
 
     def per_example_loss(self, outputs: Outputs, batch: Batch) -> Tensor:
         logits = outputs["logits"].float()

@@ -1,5 +1,6 @@
 """A chat model through the command."""
 
+import html
 import io
 import json
 
@@ -54,6 +55,15 @@ def test_the_gate_fails_a_collapsed_model_and_passes_a_sound_one(command, learne
     assert result.status == 1 and found["comparison"]["passed"] and found["drift"]["changed"] > 0.8
     recorded = json.loads(command("report", "--model", learned / "collapsed", "--json").out)["tasks"][-1]["drift"]
     assert recorded["divergence"] == pytest.approx(found["drift"]["divergence"], rel=1e-3)
+
+
+def test_the_report_shows_the_drift(command, learned, tmp_path):
+    model, page = learned / "collapsed", tmp_path / "report.html"
+    worst = json.loads(command("report", "--model", model, "--json").out)["tasks"][-1]["drift"]["worst"][0]
+    shown = command("report", "--model", model).out
+    command("report", "--model", model, "--html", page)
+    for text in (shown, html.unescape(page.read_text())):
+        assert all(part in text for part in ("General answers changed", "arithmetic", worst["request"].split("\n")[0]))
 
 
 def test_a_model_has_no_drift_from_itself(command, chat_model):

@@ -5,6 +5,7 @@ from itertools import groupby
 from math import isclose, isfinite
 from typing import Any, NamedTuple
 
+from hf_incremental.evaluation.history import changed_answers
 from hf_incremental.evaluation.report.changes import changes
 from hf_incremental.evaluation.report.overview import Overall, as_figures, overall_scores, pooled_score
 from hf_incremental.evaluation.transfer import (
@@ -79,8 +80,14 @@ class Report:
     def headlines(self) -> list[Metric]:
         """The latest score on evaluation rows, and any later one on held-out rows."""
         latest = {one.source: one for one in self.overall.values()}
+        if drift := self.drift():
+            meaning = f"In task {len(self.history)}, {changed_answers(drift)}."
+            return [Metric("General answers changed", f"{drift['changed']:.0%}", meaning), *self._overall(latest)]
         if not latest and self.labels:
             return [Metric("Overall score", "not measured", f"That takes {MEASURABLE_ROWS} or more rows in --eval.")]
+        return self._overall(latest)
+
+    def _overall(self, latest: dict[str, Overall]) -> list[Metric]:
         first = latest[EVALUATION].task if EVALUATION in latest else 0
         return [
             Metric(
@@ -169,6 +176,10 @@ class Report:
         """Of the latest task that used it."""
         used = [entry["shutoff"] | {"task": n} for n, entry in enumerate(self.history, 1) if entry.get("shutoff")]
         return used[-1] if used else None
+
+    def drift(self) -> dict[str, Any] | None:
+        """Of a chat model, in its latest task."""
+        return self.history[-1].get("drift") if self.history else None
 
     def warnings(self) -> list[str]:
         held = [(entry.get("forgetting") or {}).get("held") for entry in self.history]

@@ -1,4 +1,4 @@
-"""How good the model is as a whole, and on each label."""
+"""How good the model is as a whole, and on each label or kind of request."""
 
 from collections.abc import Mapping
 from statistics import fmean
@@ -18,6 +18,7 @@ from hf_incremental.evaluation.uncertainty import MEASURABLE_ROWS, likely_range
 from hf_incremental.label_counts import LabelCounts
 
 LABEL_COLUMNS = ["Label", "Rows", "Precision", "Recall", "Recall is likely"]
+DRIFT_COLUMNS = ["Requests", "Changed", "Drift"]
 
 
 class Overall(NamedTuple):
@@ -83,4 +84,13 @@ def label_table(counts: Mapping[str, LabelCounts]) -> list[list[str]]:
     return [
         row(label, counts[label])
         for label in sorted(counts, key=lambda label: (not counts[label].rows, counts[label].f1))
+    ]
+
+
+def drift_table(drift: Mapping[str, Any]) -> list[list[str]]:
+    """The kind of request that moved most comes first."""
+    kinds = sorted(drift.get("kinds", {}).items(), key=lambda item: -item[1]["divergence"])
+    return [
+        [kind, f"{round(one['changed'] * one['requests'])} of {one['requests']}", f"{one['divergence']:.3f}"]
+        for kind, one in kinds
     ]

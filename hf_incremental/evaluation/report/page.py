@@ -7,7 +7,7 @@ import jinja2
 from hf_incremental.evaluation.report.characters import visible
 from hf_incremental.evaluation.report.charts import curves, scale_of, timeline
 from hf_incremental.evaluation.report.content import Report
-from hf_incremental.evaluation.report.overview import LABEL_COLUMNS, label_table
+from hf_incremental.evaluation.report.overview import DRIFT_COLUMNS, LABEL_COLUMNS, drift_table, label_table
 
 
 def as_html(report: Report) -> str:
@@ -30,6 +30,8 @@ def as_html(report: Report) -> str:
         timeline=timeline(report),
         label_columns=LABEL_COLUMNS,
         label_rows=label_table(report.label_counts),
+        drift_columns=DRIFT_COLUMNS,
+        drift_rows=drift_table(report.drift() or {}),
         shutoff=shutoff,
         layers=layers,
         prefix="".join(f"{parts[0]}." for parts in shared),

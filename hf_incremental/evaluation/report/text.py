@@ -7,7 +7,7 @@ from typing import Any
 
 from hf_incremental.evaluation.report.characters import visible
 from hf_incremental.evaluation.report.content import Report
-from hf_incremental.evaluation.report.overview import LABEL_COLUMNS, label_table
+from hf_incremental.evaluation.report.overview import DRIFT_COLUMNS, LABEL_COLUMNS, drift_table, label_table
 from hf_incremental.evaluation.transfer import EVALUATION
 from hf_incremental.label_counts import LabelCounts
 
@@ -25,6 +25,7 @@ def as_text(report: Report) -> str:
         *(_wrapped(f"{one.name} {one.value}. {one.meaning}") for one in report.headlines()),
         *map(_wrapped, report.warnings()),
         label_lines(report.label_counts, report.label_legend(), "--html or --json"),
+        drift_lines(report.drift() or {}),
         _history(report),
         _table(report.metrics(), left={0, 2}),
         *map(_wrapped, report.notes()),
@@ -103,12 +104,7 @@ def _shutoff(report: Report) -> Iterator[str]:
 
 def drift_lines(drift: Mapping[str, Any]) -> list[str]:
     """A chat model's drift by kind of request, and the answers that moved most."""
-    kinds = sorted(drift.get("kinds", {}).items(), key=lambda item: -item[1]["divergence"])
-    rows = [
-        [kind, f"{round(one['changed'] * one['requests'])} of {one['requests']}", f"{one['divergence']:.3f}"]
-        for kind, one in kinds
-    ]
-    lines = _table([["Requests", "Changed", "Drift"], *rows], left={0}) if rows else []
+    lines = _table([DRIFT_COLUMNS, *rows], left={0}) if (rows := drift_table(drift)) else []
     for one in drift.get("worst", ()):
         lines += ["", one["request"], f"  Before: {one['before']}", f"  After:  {one['after']}"]
     return list(map(visible, lines))

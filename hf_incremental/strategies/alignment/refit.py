@@ -11,9 +11,9 @@ from hf_incremental.strategies.context import HeadLoss
 
 STEPS = 60
 DRAWS = 1024
-# In rows. Both act on whitened features, and pull toward the present head.
+# In rows. They act on whitened features, and pull toward the present head.
 LOGISTIC_RIDGE = 1.0
-SQUARES_RIDGE = 3.0
+RIDGES = torch.logspace(0, 6, 13, dtype=torch.float64)
 DESCENT_STEPS, DESCENT_ROWS, DESCENT_RATE = 200, 512, 0.05
 
 
@@ -23,6 +23,8 @@ class WeightedFeatures:
     targets: Tensor
     weights: Tensor
     """How many rows each stands for."""
+    trust: Tensor
+    """How much each target counts."""
 
     def __add__(self, other: "WeightedFeatures") -> "WeightedFeatures":
         return WeightedFeatures(
@@ -49,7 +51,7 @@ def logistic_head(rows: WeightedFeatures, weight: Tensor, bias: Tensor, seen: La
         optimizer.zero_grad()
         logits = start + functional.linear(inputs, change, offset)
         total = functional.binary_cross_entropy_with_logits(
-            logits, rows.targets, rows.weights[:, None], reduction="sum"
+            logits, rows.targets, rows.weights[:, None] * rows.trust, reduction="sum"
         )
         total = (total + LOGISTIC_RIDGE * change.square().sum() + offset.square().sum() / 100) / rows.weights.sum()
         total.backward()
@@ -63,14 +65,20 @@ def logistic_head(rows: WeightedFeatures, weight: Tensor, bias: Tensor, seen: La
 def least_squares_head(
     rows: WeightedFeatures, weight: Tensor, bias: Tensor, seen: LabelStatistics
 ) -> tuple[Tensor, Tensor]:
-    """Ridge regression, with a free bias."""
-    whiten, weights = seen.whitening(), rows.weights[:, None]
-    errors = rows.targets - functional.linear(rows.features, weight, bias)
+    """Ridge regression with a free bias, at the ridge with the least leave-one-out error of each output."""
+    whiten, weights = seen.whitening().double(), rows.weights[:, None].double()
+    errors = (rows.targets - functional.linear(rows.features, weight, bias)).double()
     centre, offset = ((weights * values).sum(0) / weights.sum() for values in (rows.features, errors))
-    inputs = ((rows.features - centre) @ whiten).double()
-    gram = inputs.T @ (weights * inputs) + SQUARES_RIDGE * torch.eye(len(whiten))
-    step = torch.linalg.solve(gram, inputs.T @ (weights * errors).double()).T.float() @ whiten.T
-    return weight + step, bias + offset - step @ centre
+    inputs, errors = weights.sqrt() * (rows.features - centre) @ whiten, weights.sqrt() * (errors - offset)
+    variances, axes = torch.linalg.eigh(inputs.T @ inputs)
+    inputs, gains = inputs @ axes, 1 / (variances.clamp(min=0) + RIDGES[:, None])
+    freedom, cross = 1 - weights / (weights.sum() + 1) - inputs.square() @ gains.T, inputs.T @ errors
+    left_out = [
+        ((errors - inputs @ (gain[:, None] * cross)) / free[:, None]).square().sum(0)
+        for gain, free in zip(gains, freedom.T, strict=True)
+    ]
+    step = (whiten @ axes @ (gains[torch.stack(left_out).argmin(0)].T * cross)).T
+    return weight + step.float(), bias + (offset - step @ centre).float()
 
 
 def descended_head(
@@ -89,6 +97,7 @@ def descended_head(
         errors = loss(
             start[some] + functional.linear(inputs[some], change, offset), rows.targets[some], positions[some]
         )
+        errors = errors * rows.trust[some]
         change.grad, offset.grad = errors.T @ inputs[some], errors.sum(0)
         optimizer.step()
         # The fewer examples there are for each feature, the more of the change is chance.

@@ -56,9 +56,7 @@ def aligned_head(
     balance = (-(liked @ centred) / centred.square().sum().clamp(min=1e-6)).clamp(0, 1)
     bias[learned] = offset + liked - weight[learned] @ centre + prior * (1 + balance) / 2
     weight, bias = silenced(weight, bias, learned)
-    if has_bias:
-        return weight, bias
-    return weight + bias[:, None] * _constant_direction(statistics), torch.zeros_like(bias)
+    return (weight, bias) if has_bias else folded(weight, bias, statistics)
 
 
 def _fit_softmax(
@@ -127,8 +125,8 @@ def _drawn_labels(count: int) -> Tensor:
     return torch.arange(count).repeat_interleave(max(1, ROWS_PER_STEP // count))
 
 
-def _constant_direction(statistics: LabelStatistics) -> Tensor:
-    """The u for which u·z is closest to 1 on all rows. It stands in for the bias that decoders' heads lack."""
+def folded(weight: Tensor, bias: Tensor, statistics: LabelStatistics) -> tuple[Tensor, Tensor]:
+    """For a head without a bias, as decoders have. The u for which u·z is closest to 1 on all rows stands in for it."""
     centre = statistics.centre().double()
     direction = torch.linalg.solve((statistics.within() + statistics.between()).double(), centre)
-    return (direction / (direction @ centre)).float()
+    return weight + bias[:, None] * (direction / (direction @ centre)).float(), torch.zeros_like(bias)

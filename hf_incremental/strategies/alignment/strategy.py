@@ -27,12 +27,14 @@ TRAINING_HEAD_STEPS = 50
 class Alignment(Strategy):
     """What `before_task` finds out is also what distillation needs."""
 
-    settings = ("realign_head",)
+    settings: tuple[str, ...] = ("realign_head",)
     previous_head: tuple[Tensor, Tensor]
     seen: LabelStatistics
     """Of the old and the new examples, before training."""
     all_rows: float
     loss_unit = 1.0
+    min_old_share = 0.1
+    """Distillation keeps so much of the encoder even in a first task."""
 
     @contextmanager
     def while_training(self, context: TaskContext) -> Iterator[None]:

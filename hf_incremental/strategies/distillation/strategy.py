@@ -17,9 +17,6 @@ from hf_incremental.strategies.context import TaskContext
 from hf_incremental.strategies.distillation.losses import Divergence, feature_metric
 from hf_incremental.types import Outputs
 
-# A first task keeps a little of the encoder.
-MIN_OLD_SHARE = 0.1
-
 
 class FeatureDistillation(Strategy):
     """Penalises the squared distance that the head's input has moved. List it after the `alignment`."""
@@ -34,7 +31,7 @@ class FeatureDistillation(Strategy):
         if context.has_old or context.config.realign_head:
             self._metric = feature_metric(self._alignment.seen).to(context.task_type.output_layer().weight.device)
             # What there is to keep, against what there is to learn.
-            share = max(MIN_OLD_SHARE, 1 - len(context.new) / self._alignment.all_rows)
+            share = max(self._alignment.min_old_share, 1 - len(context.new) / self._alignment.all_rows)
             self._weight = context.config.distill_weight * share * self._alignment.loss_unit
 
     @contextmanager

@@ -1,36 +1,31 @@
 """Alignment for a multi-label classifier or a regression, whose outputs do not compete with one another."""
 
 from abc import ABC, abstractmethod
-from collections import Counter
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from hf_incremental.data import Batch
 from hf_incremental.data.sampling import sampled
 from hf_incremental.head import find_head, head_values, set_head
 from hf_incremental.state import State
 from hf_incremental.strategies.alignment.earlier import earlier_statistics
-from hf_incremental.strategies.alignment.growth import label_counts
 from hf_incremental.strategies.alignment.refit import (
     WeightedFeatures,
     descended_head,
     drawn_features,
-    least_squares_head,
-    logistic_head,
 )
+from hf_incremental.strategies.alignment.softmax import folded
 from hf_incremental.strategies.alignment.statistics import CHUNK_ROWS, POOLED, LabelStatistics
 from hf_incremental.strategies.alignment.strategy import Alignment
 from hf_incremental.strategies.context import HeadLoss, TaskContext
 
-MIN_SHOWING_ROWS = 5
 NEVER = -20.0
 """The logit of a label that has had no examples."""
 
 
-class _PooledAlignment(Alignment, ABC):
+class PooledAlignment(Alignment, ABC):
     """The checkpoint holds one Gaussian of all examples' features."""
 
     _initial: Tensor | None = None
@@ -43,7 +38,7 @@ class _PooledAlignment(Alignment, ABC):
     @abstractmethod
     def _fit(
         self, context: TaskContext, examples: WeightedFeatures, seen: LabelStatistics
-    ) -> tuple[Tensor, Tensor] | None: ...
+    ) -> tuple[Tensor, Tensor]: ...
 
     @abstractmethod
     def _counts(self, context: TaskContext) -> Tensor: ...
@@ -70,11 +65,12 @@ class _PooledAlignment(Alignment, ABC):
         if stored.counts[0] and self._draws_features(context):
             features = drawn_features(stored, context.args.seed)
             weights = stored.counts.expand(len(features)) / len(features)
-            self._drawn = WeightedFeatures(features, self._previous(context, features), weights)
+            targets = self._previous(context, features)
+            self._drawn = WeightedFeatures(features, targets, weights, torch.ones_like(targets))
         self.seen = _plus(stored, self._initial[:new])
         # A model without a state has had at least as many examples again.
         self.all_rows = float(self.seen.counts[0]) + new * (context.has_old and not stored.counts[0])
-        self._refit(context, list(range(len(self._initial))), self._initial, self._drawn, self.seen)
+        self._start(context)
         targets = self._targets(context, sampled(len(context.training), CHUNK_ROWS))
         targets = torch.cat([targets, self._drawn.targets]) if self._drawn else targets
         spreads = (
@@ -82,15 +78,28 @@ class _PooledAlignment(Alignment, ABC):
         )
         self.loss_unit = float(max(spreads))
 
+    def _start(self, context: TaskContext) -> None:
+        """Set the head that training begins with."""
+        self._refit(context, list(range(len(context.training))), context.initial_features, self._drawn, self.seen)
+
+    def _examples(
+        self, context: TaskContext, positions: list[int], features: Tensor, weights: Tensor
+    ) -> WeightedFeatures:
+        targets = self._targets(context, positions)
+        return WeightedFeatures(features, targets, weights, torch.ones_like(targets))
+
+    def _set_head(self, context: TaskContext, weight: Tensor, bias: Tensor, seen: LabelStatistics) -> None:
+        has_bias = find_head(context.model).bias is not None
+        set_head(context.model, context.examples.names, *((weight, bias) if has_bias else folded(weight, bias, seen)))
+
     def finalize_model(self, context: TaskContext) -> None:
         positions = context.head_positions or list(range(len(context.training)))
         statistics, matrix, shift = self._statistics(context, positions)
         drawn = self._drawn and replace(self._drawn, features=self._drawn.features @ matrix + shift)
         features = context.trained_features(positions).features
         self._refit(context, positions, features, drawn, statistics, context.head_loss())
-        if find_head(context.model).bias is not None:
-            (weight, bias), learned = head_values(context.model), self._counts(context) > 0
-            set_head(context.model, context.examples.names, weight * learned[:, None], bias.where(learned, NEVER))
+        (weight, bias), learned = head_values(context.model), self._counts(context) > 0
+        self._set_head(context, weight * learned[:, None], bias.where(learned, NEVER), statistics)
 
     def consolidate(self, context: TaskContext, state: State) -> None:
         state.statistics |= context.statistics | {"counts": self._counts(context)}
@@ -116,65 +125,18 @@ class _PooledAlignment(Alignment, ABC):
         own_loss: HeadLoss | None = None,
     ) -> None:
         """`features` are those of the training examples at `positions`."""
-        if not context.config.realign_head or find_head(context.model).bias is None:
+        if not context.config.realign_head:
             return
         count, new = sum(at < len(context.new) for at in positions), len(context.new)
         fresh = sampled(count, CHUNK_ROWS)
         places = [*fresh, *range(count, len(positions))]
         stored = [1.0 if drawn else context.replayed[at - new]["weight"] for at in positions[count:]]
         weights, used = torch.tensor([new / len(fresh)] * len(fresh) + stored), [positions[at] for at in places]
-        examples = WeightedFeatures(features[places], self._targets(context, used), weights)
+        examples = self._examples(context, used, features[places], weights)
         examples = examples + drawn if drawn else examples
-        if head := self._fit(context, examples, seen):
-            origins = functional.pad(torch.tensor(used), (0, len(examples.weights) - len(used)), value=-1)
-            head = descended_head(examples, origins, *head, seen, own_loss) if own_loss else head
-            set_head(context.model, context.examples.names, *head)
-
-
-class MultiLabelAlignment(_PooledAlignment):
-    def before_task(self, context: TaskContext) -> None:
-        # Where few real examples show an old label, they could only teach its absence.
-        real = context.new.targets + [record["label"] for record in context.replayed if record["task"]]
-        shown = Counter(label for target in real for label in target)
-        is_rare = torch.tensor([shown[name] < MIN_SHOWING_ROWS for name in context.examples.names])
-        self._unshown = is_rare & context.is_old
-        super().before_task(context)
-
-    def before_batch(self, context: TaskContext, batch: Batch) -> None:
-        if context.step:
-            batch["labels"] = self._targets(context, context.step.positions).to(batch["labels"], non_blocking=True)
-
-    def _targets(self, context: TaskContext, positions: list[int]) -> Tensor:
-        previous = self._previous(context, context.initial_features[positions])
-        return torch.where(self._unshown, previous, super()._targets(context, positions))
-
-    def _previous(self, context: TaskContext, features: Tensor) -> Tensor:
-        return functional.linear(features, *self.previous_head).sigmoid() * context.is_old
-
-    def _draws_features(self, context: TaskContext) -> bool:
-        """One Gaussian is too coarse for labels, so they have it only for want of replay examples."""
-        return not context.replayed
-
-    def _fit(self, context: TaskContext, examples: WeightedFeatures, seen: LabelStatistics) -> tuple[Tensor, Tensor]:
-        return logistic_head(examples, *head_values(context.model), seen)
-
-    def _counts(self, context: TaskContext) -> Tensor:
-        return label_counts(context)
-
-
-class RegressionAlignment(_PooledAlignment):
-    def _previous(self, context: TaskContext, features: Tensor) -> Tensor:
-        return functional.linear(features, *self.previous_head)
-
-    def _fit(
-        self, context: TaskContext, examples: WeightedFeatures, seen: LabelStatistics
-    ) -> tuple[Tensor, Tensor] | None:
-        # With nothing known of the old examples, a free fit could undo all that the head knew.
-        is_blind = context.has_old and not self._drawn
-        return None if is_blind else least_squares_head(examples, *head_values(context.model), seen)
-
-    def _counts(self, context: TaskContext) -> Tensor:
-        return torch.ones(len(context.examples.names))
+        head = self._fit(context, examples, seen)
+        origins = functional.pad(torch.tensor(used), (0, len(examples.weights) - len(used)), value=-1)
+        self._set_head(context, *(descended_head(examples, origins, *head, seen, own_loss) if own_loss else head), seen)
 
 
 def _plus(statistics: LabelStatistics, features: Tensor) -> LabelStatistics:
