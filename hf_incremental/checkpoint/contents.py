@@ -18,8 +18,6 @@ from hf_incremental.data.stored import NOTES
 from hf_incremental.head import find_head
 from hf_incremental.ledger import COLUMNS, Ledger
 from hf_incremental.strategies.alignment.statistics import DIRECTIONS, POOLED
-from hf_incremental.strategies.veto.channels import MAX_CHANNELS, site_limits
-from hf_incremental.strategies.veto.veto import PREFIX, Veto
 from hf_incremental.tasks import task_type_named, task_types
 from hf_incremental.types import Model
 
@@ -149,23 +147,11 @@ def check_label_statistics(tensors: dict[str, Tensor], labels: int, width: int) 
         _require(not name.endswith("counts") or bool((tensors[name] >= 0).all()), "a count is negative")
 
 
-def check_pseudo_rehearsal(tensors: dict[str, Tensor], labels: int, model: Model) -> None:
+def check_pseudo_rehearsal(tensors: dict[str, Tensor], labels: int) -> None:
     """What a classifier stores of the labels that it knows from model inversion."""
     if "recalled" in tensors:
         fits = tensors["recalled"].dtype == torch.bool and tensors["recalled"].shape == (labels,)
         _require(fits, "recalled is not one flag for each label")
-    if not (found := {name: values for name, values in tensors.items() if name.startswith(PREFIX)}):
-        return
-    limits, count = site_limits(model.config), found.get(PREFIX + "thresholds", torch.zeros(0)).numel()
-    zeros, tokens = torch.zeros, len(model.get_input_embeddings().weight)
-    known = min(tokens, found.get(PREFIX + "old", zeros(0)).numel())
-    sound = Veto(limits, zeros(known), zeros(count, known), zeros(count), zeros(labels, count))
-    for name, like in sound.tensors().items():
-        fits = name in found and (found[name].shape, found[name].dtype) == (like.shape, like.dtype)
-        _require(fits, f"{name} is not {like.dtype} of the shape {tuple(like.shape)}")
-        _require(name.endswith("thresholds") or bool((found[name] >= 0).all()), f"{name} holds a negative value")
-    fits = 0 < count <= MAX_CHANNELS and bool((found[PREFIX + "site"] < limits).all())
-    _require(fits, "its veto does not fit the model")
 
 
 def _item_type(kind: pa.DataType) -> pa.DataType:

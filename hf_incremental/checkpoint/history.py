@@ -18,7 +18,8 @@ _RETENTION = {
     "earlier": _EARLIER,
 }
 _STAMP = {"date": (str,), "note": (str,)}
-_COUNTS = ("rows_known", "rows_corrected", "rows_skipped", "rows_set_aside", "corrections_right")
+_COUNTS: tuple[str, ...] = ("rows_known", "rows_corrected", "rows_skipped", "rows_set_aside", "corrections_right")
+_COUNTS += ("rows_unlabeled", "unlabeled_left_out")
 _DRIFT = {"requests": (int,), "divergence": _NUMBER, "changed": _NUMBER}
 _ANSWER = {"request": (str,), "kind": (str,), "divergence": _NUMBER, "before": (str,), "after": (str,)}
 _ENTRY = {

@@ -32,7 +32,7 @@ from hf_incremental.state import State
 from hf_incremental.tasks import task_type_named
 from hf_incremental.types import Model
 
-_PER_LABEL = ("counts", "means", "directions", "recalled", "veto.members")
+_PER_LABEL = ("counts", "means", "directions", "recalled")
 Head = tuple[Tensor, Tensor]
 
 

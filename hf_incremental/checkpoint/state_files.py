@@ -24,6 +24,7 @@ from hf_incremental.checkpoint.layout import (
     holds_adapter,
 )
 from hf_incremental.checkpoint.manifest import FORMAT_VERSION, checksum, file_checksum, parse_manifest, sealed
+from hf_incremental.checkpoint.migration import migrated_statistics
 from hf_incremental.checkpoint.reporting import reported
 from hf_incremental.data.labels import model_labels
 from hf_incremental.errors import CheckpointError
@@ -72,7 +73,7 @@ def check_contents(state: State, model: Model, place: str) -> None:
         contents.check_statistics(state.statistics)
         if state.method == "finetune" and state.labels and state.statistics:
             contents.check_label_statistics(state.statistics, len(state.labels), find_head(model).in_features)
-            contents.check_pseudo_rehearsal(state.statistics, len(state.labels), model)
+            contents.check_pseudo_rehearsal(state.statistics, len(state.labels))
     if len(state.ledger):
         with _unsound(place, LEDGER):
             retired = state.ssfn.get("learner", {}).get("retired", [])
@@ -135,6 +136,7 @@ def read_state(fetch: Callable[[str], bytes], source: str) -> State:
                 state.ledger = Ledger(contents.read_ledger(content), tuple(manifest["unlisted"]))
             else:
                 setattr(state, _TENSOR_FILES[name], load(content))
+    state.statistics = migrated_statistics(state.statistics)
     return state
 
 

@@ -70,13 +70,10 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     learn = command("learn", "Learn one task, and save a checkpoint that the next one can start from.")
     learn.epilog = (
         "Every field of TrainingArguments is a flag too, such as --learning-rate (1e-4, or by a chat model's size), "
-        "--num-train-epochs (2, or more for a tagger), "
+        "--num-train-epochs (2 to 10, by task and size), "
         "--per-device-train-batch-size (8 to 32, by task), --push-to-hub and --hub-model-id."
     )
     learn.add_argument("--train", required=True, metavar="DATA", help="The new rows.")
-    learn.add_argument(
-        "--unlabeled", metavar="DATA", help="Requests that a chat model gets in use, whose answers are to stay."
-    )
     learn.add_argument("--eval", metavar="DATA", help="Rows of old and new labels to score the model on.")
     learn.add_argument(
         "--method",
@@ -101,6 +98,9 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     prepare = command("prepare", "Give a trained model its importance and replay rows, without changing a weight.")
     prepare.add_argument("--data", metavar="OLD", help="A sample of the model's old data, if you have any.")
     for one in (learn, prepare):
+        one.add_argument(
+            "--unlabeled", metavar="DATA", help="Inputs that the model sees in use. What it makes of them is to stay."
+        )
         one.add_argument(
             "--incremental-state", metavar="SOURCE", help="Where the model's state is, if not with it, or 'none'."
         )

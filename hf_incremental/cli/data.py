@@ -18,7 +18,7 @@ from hf_incremental.files.table import Item
 from hf_incremental.serving.predictor import CHUNK_ROWS
 from hf_incremental.serving.runtime import Description
 from hf_incremental.tasks import task_type, task_type_named
-from hf_incremental.types import Collator, Model, Processor
+from hf_incremental.types import Collator, DatasetLike, Model, Processor
 
 
 def read_rows(
@@ -45,11 +45,15 @@ def read_rows(
     return task.tokenized(examples.rows, processor, arguments.max_length or remembered, examples.continuous)
 
 
-def read_unlabeled(arguments: argparse.Namespace, model: Model, processor: Processor) -> list[Item] | None:
+def read_unlabeled(arguments: argparse.Namespace, model: Model, processor: Processor) -> DatasetLike | None:
     """The flags that name columns are for the labelled rows."""
     if not arguments.unlabeled:
         return None
     options, target = ReadOptions(encoding=arguments.encoding), task_type(model).file_target
+    if task_type(model).has_head:
+        examples = read_examples(arguments.unlabeled, options, target=target, labelled=False)
+        tell(examples.notes)
+        return examples.rows
     with stream_inputs(arguments.unlabeled, options, target=target, templated=True) as stream:
         items = [item for chunk in stream for item in chunk.inputs]
     tell(stream.notes)

@@ -6,7 +6,7 @@ from typing import TextIO
 
 from hf_incremental.checkpoint.models import ModelSource
 from hf_incremental.cli.arguments import filled
-from hf_incremental.cli.data import read_rows
+from hf_incremental.cli.data import read_rows, read_unlabeled
 from hf_incremental.cli.destination import Destination
 from hf_incremental.cli.learn import CommandTrainer
 from hf_incremental.cli.training_flags import training_arguments, training_values
@@ -32,6 +32,7 @@ def run(arguments: argparse.Namespace, results: TextIO) -> None:
             data_collator=collator,
             incremental=config,
             incremental_state=arguments.incremental_state,
+            unlabeled_dataset=read_unlabeled(arguments, model, processor),
         )
         trainer.prepare()
         trainer.deliver(results)

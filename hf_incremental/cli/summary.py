@@ -51,6 +51,9 @@ def summary(history: Sequence[dict[str, Any]], ssfn: bool, output: Path, wrong: 
     )
     if held_out := task.get("rows_set_aside"):
         lines["Held out"] = f"{counted(held_out)}, not trained on, to measure what later tasks forget"
+    if unlabeled := task.get("rows_unlabeled"):
+        alike = task.get("unlabeled_left_out")
+        lines["Unlabelled"] = counted(unlabeled) + (f", less {alike:,} that look like the new labels" if alike else "")
     if task.get("prepared"):
         if not task["rows"] and not task["replay_rows"]:
             lines["Note"] = "without --data, most protection comes from the next task's rows"

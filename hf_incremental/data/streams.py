@@ -31,6 +31,15 @@ def is_stream(dataset: DatasetLike) -> bool:
     return isinstance(dataset, torch.utils.data.IterableDataset | datasets.IterableDataset)
 
 
+def as_rows(inputs: DatasetLike) -> DatasetLike:
+    """A list of texts as a data set."""
+    if not isinstance(inputs, list | tuple | datasets.Column):
+        return inputs
+    rows = [{"text": item} if isinstance(item, str) else item for item in inputs]
+    is_text = rows and all(isinstance(row, Mapping) and row.keys() == {"text"} for row in rows)
+    return datasets.Dataset.from_list(rows) if is_text else rows
+
+
 def row_values(*shape: int) -> Tensor:
     """Zeros, in a temporary file if they are many."""
     if 4 * math.prod(shape) <= IN_MEMORY_BYTES:

@@ -61,6 +61,8 @@ class TaskContext:
     """Whether the model has anything to forget."""
     unlabeled: DatasetLike | None = None
     """Inputs that the model sees in use."""
+    self_labelled: Examples | None = None
+    """Those inputs with the model's own predictions, if the task type has any use for that."""
 
     examples: Examples = field(init=False)
     """The task's own, or a sample of them, without those that the model has learned."""

@@ -1,5 +1,6 @@
 """The shape of every task type."""
 
+import math
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
@@ -68,6 +69,8 @@ class TaskType(Objective):
     """How `Predictor` reads the outputs: a key of `serving.decoders.DECODERS`, or None if they answer nothing."""
     fits_ssfn: ClassVar[bool] = False
     batch_size: ClassVar[int] = 32
+    min_steps: ClassVar[int] = 0
+    epoch_range: ClassVar[tuple[int, int]] = (2, 10)
     inference_batch_size: ClassVar[int] = 256
 
     def __init__(self, model: Model, collator: Collator | None = None, keep_columns: bool = False) -> None:
@@ -148,6 +151,10 @@ class TaskType(Objective):
             raise DataError(f"A {self.name} model is prepared on a sample of its old data. Pass it as `train_dataset`.")
         return self.encode(dataset, context.processor)
 
+    def unlabeled_examples(self, dataset: DatasetLike, context: TaskContext) -> Examples | None:
+        """With the model's own predictions as their targets, for the strategies that read `self_labelled`."""
+        return None
+
     def evaluation_examples(self, dataset: DatasetLike, context: TaskContext) -> Examples | None:
         """None where they have no targets."""
         return self.encode(dataset, context.processor)
@@ -171,7 +178,7 @@ class TaskType(Objective):
     @classmethod
     def epochs(cls, steps_per_epoch: float) -> int:
         """The command's default."""
-        return 2
+        return min(max(math.ceil(cls.min_steps / steps_per_epoch), cls.epoch_range[0]), cls.epoch_range[1])
 
     @classmethod
     def check_config(cls, config: PreTrainedConfig, name: str) -> None:

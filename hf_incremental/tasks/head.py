@@ -13,6 +13,7 @@ from hf_incremental.data.examples import Examples
 from hf_incremental.data.labels import has_labels, in_order, labels_after, model_labels
 from hf_incremental.data.padding import Padding
 from hf_incremental.data.sampling import sampled
+from hf_incremental.data.streams import Spool, is_stream
 from hf_incremental.errors import DataError, IncrementalError
 from hf_incremental.files.table import quoted
 from hf_incremental.head import displaced_labels, find_head
@@ -22,6 +23,8 @@ from hf_incremental.strategies.pseudo_rehearsal.strategy import random_examples
 from hf_incremental.tasks.base import TaskType
 from hf_incremental.tasks.label_ids import check_label_ids
 from hf_incremental.types import DatasetLike, Processor
+
+MAX_UNLABELED = 4096
 
 
 class HeadTask(TaskType):
@@ -74,6 +77,8 @@ class HeadTask(TaskType):
             raise IncrementalError("An SSFN head keeps all that it needs as it learns. There is nothing to prepare.")
         if not context.has_old:
             raise DataError("The model has learned nothing yet, so there is nothing to prepare. Teach it a task.")
+        if dataset is None and context.self_labelled is not None:
+            return context.self_labelled
         if dataset is None:
             return Examples(self, ListedInputs([], Padding.of(self.model, context.processor)), [], self.names)
         if not has_labels(inputs := self.inputs(dataset, context.processor)):
@@ -86,6 +91,17 @@ class HeadTask(TaskType):
                 "spells them."
             )
         return examples
+
+    def unlabeled_examples(self, dataset: DatasetLike, context: TaskContext) -> Examples | None:
+        if is_ssfn(self.model) or not context.has_old:
+            has = "An SSFN head keeps all that it needs" if is_ssfn(self.model) else "The model has learned nothing yet"
+            raise IncrementalError(f"{has}, so unlabelled inputs are of no use. Leave them out.")
+        inputs = self.inputs(Spool(dataset, MAX_UNLABELED) if is_stream(dataset) else dataset, context.processor)
+        given = Examples(self, inputs, [()] * len(inputs), []).only(sampled(len(inputs), MAX_UNLABELED))
+        found = given.self_labelled(context.inference)
+        # An output that has not been trained may win by chance.
+        found.targets = [self.within(target, set(context.learned)) for target in found.targets]
+        return found.only([at for at, target in enumerate(found.targets) if target is not None])
 
     def evaluation_examples(self, dataset: DatasetLike, context: TaskContext) -> Examples | None:
         inputs, names = self.inputs(dataset, context.processor), context.examples.names

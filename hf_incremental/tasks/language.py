@@ -17,7 +17,7 @@ from hf_incremental.data.collation import LABEL_KEYS
 from hf_incremental.data.encoding import max_tokens
 from hf_incremental.data.examples import Examples, SampledExamples
 from hf_incremental.data.padding import IGNORED
-from hf_incremental.data.sampling import fixed_seed
+from hf_incremental.data.sampling import fixed_seed, shuffled
 from hf_incremental.data.streams import is_stream, sample_of
 from hf_incremental.errors import DataError
 from hf_incremental.files.conversations import Conversation
@@ -169,12 +169,20 @@ class LanguageTask(TaskType):
         return SampledExamples(self, listed.inputs, listed.targets, [], dataset, collator, items, origins, len(items))
 
     def _generated(self, context: TaskContext, count: int, length: int) -> Examples:
+        if context.unlabeled is not None:
+            return self._listed(self._unlabeled(context), context.processor)
         count = count if context.config.generated_rows is None else context.config.generated_rows
         length, rows = min(length, max_tokens(self.model, context.processor) or length), []
         if count and self.model.main_input_name == "input_ids":
             sample, seed = type(self)._sample, context.args.seed
             rows = generation.generated(context.inference, sample, context.processor, count, length, seed)
         return self._listed(rows, context.processor)
+
+    def _unlabeled(self, context: TaskContext) -> list[Batch]:
+        """A text is its own target."""
+        sample = self._sampled(context.unlabeled, context, GENERATED_ROWS[1], context.args.seed)
+        context.record["rows_unlabeled"] = len(sample)
+        return sample.inputs.unpadded(shuffled(len(sample)))
 
     def _listed(self, rows: list[Batch], tokenizer: Processor | None) -> Examples:
         return Examples(self, ListedInputs(rows, texts.padding_of(self.model, tokenizer)), [()] * len(rows), [])

@@ -15,6 +15,7 @@ from hf_incremental.strategies.alignment.strategy import Alignment
 from hf_incremental.strategies.base import Strategy
 from hf_incremental.strategies.distillation.losses import Divergence, sigmoid_divergence
 from hf_incremental.strategies.pseudo_rehearsal.strategy import RandomReplay
+from hf_incremental.strategies.pseudo_rehearsal.unlabeled import UnlabeledReplay
 from hf_incremental.tasks.f1 import F1Task, f1
 from hf_incremental.tasks.sequence import SequenceTask, as_lists
 from hf_incremental.types import Outputs
@@ -33,9 +34,10 @@ class MultiLabel(F1Task, SequenceTask):
     file_target = "multi_label"
     decoder = "sigmoid"
     pipeline_options = ", top_k=None"
+    min_steps, epoch_range = 80, (2, 5)
 
-    def _methods(self) -> tuple[Strategy, Alignment, Divergence]:
-        return RandomReplay(), MultiLabelAlignment(), sigmoid_divergence
+    def _methods(self) -> tuple[list[Strategy], Alignment, Divergence]:
+        return [UnlabeledReplay(), RandomReplay()], MultiLabelAlignment(), sigmoid_divergence
 
     def targets(self, inputs: DatasetInputs, names: Sequence[str]) -> list[Any]:
         lists = as_lists(require_labels(inputs))

@@ -21,11 +21,9 @@ from hf_incremental.strategies.base import Strategy
 from hf_incremental.strategies.context import TaskContext
 from hf_incremental.strategies.distillation.losses import Divergence
 from hf_incremental.strategies.pseudo_rehearsal.strategy import RandomReplay
+from hf_incremental.strategies.pseudo_rehearsal.unlabeled import UnlabeledReplay
 from hf_incremental.tasks.sequence import SequenceTask, as_lists, is_classifier
 from hf_incremental.types import Model, Outputs
-
-# The encoder does all of the learning, since the head waits for its refit.
-STEPS, EPOCHS = 100, (3, 10)
 
 
 class Regression(SequenceTask):
@@ -34,7 +32,7 @@ class Regression(SequenceTask):
     file_target = "regression"
     decoder = "numbers"
     has_labels = False
-    batch_size = 16
+    batch_size, min_steps, epoch_range = 16, 100, (3, 10)
 
     @classmethod
     def matches(cls, model: Model) -> bool:
@@ -42,12 +40,8 @@ class Regression(SequenceTask):
         is_single = is_classifier(model) and model.config.num_labels == 1 and not is_ssfn(model)
         return super().matches(model) or (is_single and not model.config.problem_type)
 
-    @classmethod
-    def epochs(cls, steps_per_epoch: float) -> int:
-        return min(max(math.ceil(STEPS / steps_per_epoch), EPOCHS[0]), EPOCHS[1])
-
-    def _methods(self) -> tuple[Strategy, Alignment, Divergence]:
-        return RandomReplay(), RegressionAlignment(), functional.mse_loss
+    def _methods(self) -> tuple[list[Strategy], Alignment, Divergence]:
+        return [UnlabeledReplay(), RandomReplay()], RegressionAlignment(), functional.mse_loss
 
     def _substitute(self, context: TaskContext) -> Examples:
         """A squared error has no gradient at the model's own prediction. One of 1 gives the Fisher information."""

@@ -55,7 +55,7 @@ class SequenceTask(HeadTask):
         """Each example's prediction, in the form of a target."""
 
     @abstractmethod
-    def _methods(self) -> tuple[Strategy, Alignment, Divergence]:
+    def _methods(self) -> tuple[list[Strategy], Alignment, Divergence]:
         """What it rehearses without old examples, how its head is fitted, and how its logits are compared."""
 
     def strategies(self, config: IncrementalConfig) -> list[Strategy]:
@@ -67,7 +67,7 @@ class SequenceTask(HeadTask):
         return [
             Replay(per_label=self.has_labels, rest=self.sorts_batches),
             fisher,
-            rehearsal,
+            *rehearsal,
             HeadGrowth(self.problem_type),
             FrozenBatchNorm(aligned=config.realign_head),
             alignment,

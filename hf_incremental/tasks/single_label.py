@@ -10,10 +10,11 @@ from torch.nn import functional
 from hf_incremental.data import Batch, DatasetInputs
 from hf_incremental.data.labels import single_labels
 from hf_incremental.data.padding import IGNORED
-from hf_incremental.strategies.alignment.strategy import Alignment
+from hf_incremental.strategies.alignment.strategy import Alignment, ClassifierAlignment
 from hf_incremental.strategies.base import Strategy
 from hf_incremental.strategies.distillation.losses import Divergence, softmax_divergence
-from hf_incremental.strategies.veto.strategy import AlignmentWithVeto
+from hf_incremental.strategies.pseudo_rehearsal.strategy import ModelInversion
+from hf_incremental.strategies.pseudo_rehearsal.unlabeled import UnlabeledReplay, like_new_labels
 from hf_incremental.tasks.sequence import SequenceTask
 from hf_incremental.types import Outputs
 
@@ -24,9 +25,9 @@ class SingleLabel(SequenceTask):
     metric, decoder = "accuracy", "softmax"
     sorts_batches = retires_labels = True
 
-    def _methods(self) -> tuple[Strategy, Alignment, Divergence]:
-        alignment = AlignmentWithVeto()
-        return alignment.inversion, alignment, softmax_divergence
+    def _methods(self) -> tuple[list[Strategy], Alignment, Divergence]:
+        alignment = ClassifierAlignment()
+        return [UnlabeledReplay(like_new_labels), ModelInversion(alignment)], alignment, softmax_divergence
 
     def targets(self, inputs: DatasetInputs, names: Sequence[str]) -> list[Any]:
         return single_labels(inputs, names)

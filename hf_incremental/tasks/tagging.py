@@ -1,6 +1,5 @@
 """One tag for each word or token."""
 
-import math
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -25,9 +24,6 @@ from hf_incremental.tasks.f1 import F1Task, f1
 from hf_incremental.tasks.tokens import token_losses
 from hf_incremental.types import Model, Outputs
 
-# New outputs are not fitted beforehand, and few words are entities, so it takes so many steps to start.
-STEPS, EPOCHS = 300, (3, 10)
-
 
 class Tagging(F1Task):
     """A target has a name for each of an example's tokens, or None where the loss leaves one out."""
@@ -38,14 +34,12 @@ class Tagging(F1Task):
     targets_follow_tokens = True
     auto_classes = ("AutoModelForTokenClassification",)
     file_target, peft_task, batch_size = "tags", "TOKEN_CLS", 16
+    # New outputs are not fitted beforehand, and few words are entities, so it takes so many steps to start.
+    min_steps, epoch_range = 300, (3, 10)
 
     @classmethod
     def matches(cls, model: Model) -> bool:
         return is_tagger(model)
-
-    @classmethod
-    def epochs(cls, steps_per_epoch: float) -> int:
-        return min(max(math.ceil(STEPS / steps_per_epoch), EPOCHS[0]), EPOCHS[1])
 
     def strategies(self, config: IncrementalConfig) -> list[Strategy]:
         fisher = FisherInformation(self._substitute)

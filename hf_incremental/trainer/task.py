@@ -115,8 +115,8 @@ class Task:
         read += ["allow_repeat", "restore_labels", "trust_label_ids"] if context.changes else []
         if context.unlabeled is not None and "unlabeled_dataset" not in read:
             raise IncrementalError(
-                "Only a chat model can use unlabelled inputs. Leave out `unlabeled_dataset` or --unlabeled, and run "
-                "`prepare` on any old rows that you have."
+                f"This {self.task_type.name} model cannot use unlabelled inputs. Leave out `unlabeled_dataset` or "
+                "--unlabeled, and run `prepare` on any old rows that you have."
             )
         if unused := context.config.unused(read + ["sort_batches"] * self.task_type.sorts_batches):
             logger.warning(f"With this method and `protect`, these settings have no effect: {', '.join(unused)}.")

@@ -38,6 +38,7 @@ from hf_incremental.checkpoint.publish import check_destination
 from hf_incremental.checkpoint.wrapping import record_in_adapter
 from hf_incremental.config import IncrementalConfig
 from hf_incremental.data import Batch, Inference
+from hf_incremental.data.streams import as_rows
 from hf_incremental.errors import DataError, IncrementalError
 from hf_incremental.head import note_untrained
 from hf_incremental.strategies.base import Strategy
@@ -231,9 +232,11 @@ class IncrementalTrainerMixin(Publishing, Loading, Evaluating):
         inference = Inference(model, size, self.accelerator.autocast, not (args.disable_tqdm or args.process_index))
         learned, config = learned_labels(model, state), self.incremental.after(state.settings if state else None)
         has_old = bool(learned) if self._task_type.has_head else bool(state) or has_been_trained(model)
-        return TaskContext(
-            model, config, args, self._processor, inference, state, learned, has_old, self.unlabeled_dataset
-        )
+        context = TaskContext(model, config, args, self._processor, inference, state, learned, has_old)
+        if (given := self.unlabeled_dataset) is not None:
+            context.unlabeled = as_rows(given)
+            context.self_labelled = self._task_type.unlabeled_examples(context.unlabeled, context)
+        return context
 
     def _plan(self) -> Task:
         if self.train_dataset is None:
@@ -345,7 +348,8 @@ class IncrementalTrainer(IncrementalTrainerMixin, Trainer):
         incremental_state: Where the state is, if not with the model: a folder, a Hub id with an optional "@revision",
             or "none" to go on without it.
         strategies: Methods of your own, which run after the task type's.
-        unlabeled_dataset: Requests that a chat model gets in use. Its present answers to them are replayed.
+        unlabeled_dataset: Inputs that the model sees in use, such as a list of texts. What it now makes of them is
+            replayed, and shows what it forgets.
 
     All others are `Trainer`'s.
 

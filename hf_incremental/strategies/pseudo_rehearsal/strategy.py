@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -14,8 +15,10 @@ from hf_incremental.backend.distributed import on_main
 from hf_incremental.data import Inference, ListedInputs
 from hf_incremental.data.decoding import Transcript
 from hf_incremental.data.examples import Examples
+from hf_incremental.data.inputs import Record
 from hf_incremental.data.padding import IGNORED
 from hf_incremental.files.conversations import Conversation
+from hf_incremental.files.table import quoted
 from hf_incremental.state import State
 from hf_incremental.strategies.alignment.statistics import LabelStatistics
 from hf_incremental.strategies.alignment.strategy import ClassifierAlignment, label_ids
@@ -25,6 +28,7 @@ from hf_incremental.strategies.distillation.language import REPLAY_PER_NEW_ROW, 
 from hf_incremental.strategies.pseudo_rehearsal.conversations import Order
 from hf_incremental.strategies.pseudo_rehearsal.generation import random_texts
 from hf_incremental.strategies.pseudo_rehearsal.inversion import inverted_features
+from hf_incremental.strategies.pseudo_rehearsal.unlabeled import refuse_unprotected
 from hf_incremental.strategies.replay.memory import PLACES_PER_HELD_ROW
 from hf_incremental.strategies.replay.schedule import replay_draws
 from hf_incremental.strategies.replay.strategy import MAX_HELD_ROWS
@@ -35,6 +39,9 @@ INVERTED = "recalled"
 # With so many examples in one task, it no longer is.
 KNOWN_ROWS = 100
 MIN_INVERTED_ROWS = 30
+MIN_ROWS, REAL_ROWS = 10, 3
+# So few labels are broad ones, whose inputs inversion does not find.
+FEW_LABELS = 10
 RANDOM_ROWS = 256
 GENERATED_ROWS, GENERATED_TOKENS = (32, 256), (32, 128)
 # Beyond so many, conversations are replayed more than once.
@@ -43,31 +50,53 @@ LONG_REPLY = (96, 256)
 
 
 class ModelInversion(Strategy):
-    """Gives the `alignment` statistics for a classifier's labels of which it has had no examples. List it first."""
+    """Gives the `alignment` statistics for a classifier's labels of which it has had no labelled examples: from
+    self-labelled ones where there are enough, and else by inversion. List it after `UnlabeledReplay`."""
 
     def __init__(self, alignment: ClassifierAlignment) -> None:
         self._alignment = alignment
-        self._inverted = torch.zeros(0, dtype=torch.long)
-        self.more: Callable[[], tuple[Tensor, Tensor]] | None = None
-        """Gives further features, and the model's labels for them."""
+        self._inverted = self._covered = torch.zeros(0, dtype=torch.long)
 
-    def unknown(self, context: TaskContext) -> Tensor:
-        """For each label, whether it has been learned, but is known mostly or only from inversion."""
-        stored = context.statistics.get(INVERTED, torch.zeros(0, dtype=torch.bool))
-        stored = functional.pad(stored, (0, len(context.is_old) - len(stored))).index_fill(0, self._inverted, True)
-        return stored & (self._shown(context) < KNOWN_ROWS)
-
-    def plan(self, context: TaskContext) -> None:
-        self._inverted = self._lacking(context).nonzero()[:, 0]
+    def select_examples(self, context: TaskContext) -> None:
+        if not 0 < len(context.learned) <= FEW_LABELS or _guessed(context):
+            return
+        shown = Counter(context.examples.targets) + Counter(record["label"] for record in context.replayed)
+        least = MIN_ROWS if context.examples.labels().difference(context.learned) else 1
+        is_known = ~self._flagged(context) & ("means" in context.statistics)
+        stored = {record["label"] for record in context.replayed if "means" not in context.statistics}
+        names = (name for name, known in zip(context.examples.names, is_known, strict=True) if not known)
+        if blind := [name for name in names if name in context.learned and name not in stored and shown[name] < least]:
+            refuse_unprotected(context, f"its labels {quoted(blind, 5)}")
 
     def before_task(self, context: TaskContext) -> None:
-        self._invert(context, self._lacking(context))
+        guessed = context.examples.from_records(_guessed(context))
+        ids = context.task_type.label_tensors(guessed.targets, guessed.names, {})["labels"]
+        # Without a ledger, the statistics are from `prepare`, of inputs that nobody had screened.
+        is_weak = (
+            self._lacking(context) | self._flagged(context) | (not (len(context.ledger) or context.ledger.unlisted))
+        )
+        is_covered = is_weak & (ids.bincount(minlength=len(is_weak)) >= MIN_ROWS)
+        features = torch.zeros(0, context.task_type.output_layer().in_features)
+        if is_weak[ids].any():
+            features = guessed.features_and_losses(context.inference, "Computing features").features
+        if is_covered.any():
+            self._covered, earlier = is_covered.nonzero()[:, 0], self._alignment.earlier(context)
+            self._alignment.replace_earlier(earlier.recounted(earlier.counts * ~is_covered))
+            self._add(context, features[is_covered[ids]], ids[is_covered[ids]])
+        lacking = self._lacking(context)
+        self._invert(context, lacking, (features[lacking[ids]], ids[lacking[ids]]) if lacking[ids].any() else None)
 
     def consolidate(self, context: TaskContext, state: State) -> None:
         if len(context.new):
             # Where nothing was trained, the examples are old ones, and their labels need no inversion.
             self._invert(context, self._lacking(context) & (self._shown(context) == 0))
-            state.statistics |= {INVERTED: unknown} if (unknown := self.unknown(context)).any() else {}
+            flagged = self._flagged(context).index_fill(0, self._covered, False).index_fill(0, self._inverted, True)
+            flagged &= self._shown(context) < KNOWN_ROWS
+            state.statistics |= {INVERTED: flagged} if flagged.any() else {}
+
+    def _flagged(self, context: TaskContext) -> Tensor:
+        stored = context.statistics.get(INVERTED, torch.zeros(0, dtype=torch.bool))
+        return functional.pad(stored, (0, len(context.is_old) - len(stored)))
 
     def _lacking(self, context: TaskContext) -> Tensor:
         return context.is_old & (self._alignment.earlier(context).counts == 0)
@@ -75,23 +104,30 @@ class ModelInversion(Strategy):
     def _shown(self, context: TaskContext) -> Tensor:
         return label_ids(context)[: len(context.new)].bincount(minlength=len(context.is_old))
 
-    def _invert(self, context: TaskContext, lacking: Tensor) -> None:
+    def _invert(self, context: TaskContext, lacking: Tensor, real: tuple[Tensor, Tensor] | None = None) -> None:
         if not lacking.any():
             return
         self._inverted = labels = lacking.nonzero()[:, 0]
         logger.warning(
-            f"The model has no incremental state for {len(labels):,} labels, so they are kept by pseudo-rehearsal. "
-            "They can still lose to a new label: measure them on evaluation rows, and add any old rows that you still "
-            "have to the task."
+            f"The model has no examples of {len(labels):,} labels, or too few, so they are kept by pseudo-rehearsal. "
+            "They can still lose to a new label: measure them on evaluation rows, and give it more unlabelled inputs."
         )
         features, ids = on_main(lambda: inverted_features(context.inference, context.new, labels, context.args.seed))
-        if self.more:
-            more, given = self.more()
-            features, ids = torch.cat([features, more[lacking[given]]]), torch.cat([ids, given[lacking[given]]])
+        if real:
+            # So many real ones of a label count as much as all its inverted ones.
+            copies = math.ceil(len(ids) / len(labels) / REAL_ROWS)
+            features, ids = torch.cat([features, real[0].repeat(copies, 1)]), torch.cat([ids, real[1].repeat(copies)])
+        self._add(context, features, ids)
+
+    def _add(self, context: TaskContext, features: Tensor, ids: Tensor) -> None:
         # How many examples an old label had is unknown, so it counts as much as a new one.
-        count = max(len(context.new) / len(context.new.labels()), MIN_INVERTED_ROWS) * len(labels)
-        inverted = LabelStatistics.empty(features.shape[1]).add(features, ids).weighted(count / len(ids))
-        self._alignment.replace_earlier(self._alignment.earlier(context).beside(inverted))
+        count = max(len(context.new) / len(context.new.labels()), MIN_INVERTED_ROWS) * len(ids.unique())
+        found = LabelStatistics.empty(features.shape[1]).add(features, ids).weighted(count / len(ids))
+        self._alignment.replace_earlier(self._alignment.earlier(context).beside(found))
+
+
+def _guessed(context: TaskContext) -> list[Record]:
+    return [record for record in context.replayed if not record["task"]]
 
 
 def random_examples(context: TaskContext, count: int = RANDOM_ROWS) -> Examples:
@@ -104,28 +140,33 @@ def random_examples(context: TaskContext, count: int = RANDOM_ROWS) -> Examples:
 class RandomReplay(Strategy):
     """For a model of which nothing is known that could be replayed. List it before the head grows."""
 
+    def select_examples(self, context: TaskContext) -> None:
+        if self._is_blind(context) and not context.task_type.has_labels:
+            refuse_unprotected(context, "its old data")
+        elif self._is_blind(context) and (lacking := sorted(set(context.learned) - context.examples.labels())):
+            refuse_unprotected(context, f"its labels {quoted(lacking, 5)}")
+
     def before_task(self, context: TaskContext) -> None:
-        if not context.has_old or context.replayed or context.statistics.keys() - {"counts"}:
-            return
-        logger.warning(
-            "The model has had none of its old rows, so little protects what it knew. Measure that on evaluation "
-            "rows, and run `prepare` first on any old rows that you still have."
-        )
-        examples = random_examples(context)
-        context.replayed = examples.records(range(len(examples)))
-        context.replay_draws = replay_draws(len(context.new), len(examples))
+        if self._is_blind(context):
+            examples = random_examples(context)
+            context.replayed = examples.records(range(len(examples)))
+            context.replay_draws = replay_draws(len(context.new), len(examples))
+
+    def _is_blind(self, context: TaskContext) -> bool:
+        return context.has_old and not context.replayed and not context.statistics.keys() - {"counts"}
 
 
 class GenerativeReplay(Strategy):
-    """A language model without stored examples samples some from itself. `generate` takes their number and length."""
+    """A language model without stored examples samples some from itself. `generate` takes their number and length,
+    and gives any unlabelled texts in their place."""
 
-    settings = ("generated_rows",)
+    settings = ("generated_rows", "unlabeled_dataset")
 
     def __init__(self, generate: Callable[[TaskContext, int, int], Examples]) -> None:
         self._generate = generate
 
     def select_examples(self, context: TaskContext) -> None:
-        if not context.has_old or context.replayed:
+        if not context.has_old or (context.replayed and context.unlabeled is None):
             return
         args, new = context.args, context.examples
         trained = args.max_steps * context.step_rows if args.max_steps > 0 else new.size * args.num_train_epochs
@@ -138,7 +179,7 @@ class GenerativeReplay(Strategy):
             )
         held = min(MAX_HELD_ROWS, len(examples) // PLACES_PER_HELD_ROW)
         context.held_out = examples.records(range(held), held_out=True) + context.held_out
-        context.replayed = examples.records(range(held, len(examples)))
+        context.replayed = examples.records(range(held, len(examples))) + context.replayed
 
 
 class ConversationReplay(Strategy):

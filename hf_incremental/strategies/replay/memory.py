@@ -75,10 +75,14 @@ def keep(
     held, taken = _trimmed(held, held_groups, selection.per_label // PLACES_PER_HELD_ROW)
 
     weights = torch.cat([torch.ones(fresh), torch.tensor([record["weight"] for record in replayed])])
-    competes = torch.arange(len(examples)) < fresh
+    is_guess = torch.tensor(tasks[: len(examples)]) == 0
+    competes = (torch.arange(len(examples)) < fresh) | (is_guess & (selection.appends and task == 1))
     if not selection.appends:
         competes = torch.isin(groups, groups[competes]) | (trim or not examples.task_type.has_labels)
-    contest = _capped((competes & (groups >= 0)).nonzero()[:, 0], groups, fresh)
+    # What the model has labelled itself only fills the places that are left.
+    labelled = (groups + 1).bincount((~is_guess).float())[groups + 1]
+    is_spare = is_guess & (labelled > selection.per_label / 2) & examples.task_type.has_labels
+    contest = _capped((competes & ~is_spare & (groups >= 0)).nonzero()[:, 0], groups, fresh)
     candidates = Candidates(found.features, examples.task_type.errors(found.losses), groups, weights)
     won = contest[selection.select(candidates[contest], taken)] if len(contest) else contest
     kept = torch.cat([won, (~competes).nonzero()[:, 0]]).sort()[0]

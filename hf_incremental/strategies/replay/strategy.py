@@ -45,7 +45,7 @@ class Replay(Strategy):
     def select_examples(self, context: TaskContext) -> None:
         self._hold_out(context)
         selection = self._selection(context)
-        if self._rests and not selection.appends:
+        if self._rests and not selection.appends and context.self_labelled is None:
             self._rest(context, selection.per_label)
         stored = len(context.replayed)
         context.replay_draws = stored if selection.appends else replay_draws(len(context.new), stored)
@@ -57,6 +57,8 @@ class Replay(Strategy):
         state.settings[self._budget] = budget_of(context, self._budget)
         if context.config.replay != "none" and len(examples := context.training):
             stored, trim = (context.replayed, context.held_out), getattr(context.config, self._budget) is not None
+            # Self-labelled examples come in any number.
+            trim = trim or any(not record["task"] for record in context.replayed)
             selection, blank = self._selection(context), torch.zeros(len(examples))
             is_random = isinstance(selection, RandomRows)
             found = FeaturesAndLosses(blank[:, None], blank) if is_random else context.trained_features()

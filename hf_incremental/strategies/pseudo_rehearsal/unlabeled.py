@@ -1,0 +1,108 @@
+"""Inputs that the model sees in use stand in for its old examples, under the labels that it gives them."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from hf_incremental.data.examples import Examples
+from hf_incremental.data.inputs import Record
+from hf_incremental.data.sampling import sampled, shuffled
+from hf_incremental.data.stored import table_of
+from hf_incremental.errors import IncrementalError
+from hf_incremental.state import State
+from hf_incremental.strategies.alignment.statistics import LabelStatistics
+from hf_incremental.strategies.base import Strategy
+from hf_incremental.strategies.context import TaskContext
+from hf_incremental.strategies.replay.memory import PLACES_PER_HELD_ROW
+from hf_incremental.strategies.replay.schedule import replay_draws
+from hf_incremental.strategies.replay.strategy import budget_of
+
+MAX_HELD_ROWS = 256
+COMPARED_ROWS = 1024
+Screen = Callable[[TaskContext, Examples], Tensor]
+"""Which of these examples the task would label otherwise."""
+
+
+class UnlabeledReplay(Strategy):
+    """They are examples of task 0, which is what a model knew before its first. List it after `Replay`."""
+
+    settings = ("unlabeled_dataset",)
+
+    def __init__(self, screen: Screen | None = None) -> None:
+        self._screen, self._has_selected = screen, False
+
+    def select_examples(self, context: TaskContext) -> None:
+        self._has_selected, fresh = True, _records(context)
+        if fresh or any(not record["task"] for record in context.replayed):
+            stored = context.replayed + context.held_out
+            guessed = [record for record in stored if not record["task"]] + fresh
+            if self._screen:
+                is_new = self._screen(context, context.examples.from_records(guessed)).tolist()
+                guessed = [record for record, found in zip(guessed, is_new, strict=True) if not found]
+                context.record |= {"unlabeled_left_out": sum(is_new)} if fresh else {}
+            kept = [record for record in stored if record["task"]] + guessed
+            context.replayed = [record for record in kept if not record["held_out"]]
+            context.held_out = [record for record in kept if record["held_out"]]
+            if fresh:
+                context.replay_draws = replay_draws(len(context.new), len(context.replayed))
+
+    def consolidate(self, context: TaskContext, state: State) -> None:
+        """`prepare` cannot know which inputs belong to labels to come. So it stores many, for a task to screen."""
+        if self._has_selected or context.config.replay == "none":
+            return
+        if records := _records(context, budget_of(context, "replay_rows")):
+            labelled = state.replay.to_list() if state.replay else []
+            is_own = context.changes is not None
+            state.replay = table_of([one for one in labelled if is_own or one["task"] < context.number] + records)
+
+
+def _records(context: TaskContext, limit: int | None = None) -> list[Record]:
+    if (examples := context.self_labelled) is None:
+        return []
+    # The task has the last word on its own inputs.
+    taught, keys = {*context.changes.given.inputs.identities} if context.changes else set(), examples.inputs.identities
+    places = {keys[at]: at for at in shuffled(len(keys), context.args.seed) if keys[at] not in taught}
+    order = list(places.values())[:limit]
+    held = min(MAX_HELD_ROWS, len(order) // PLACES_PER_HELD_ROW)
+    context.record["rows_unlabeled"] = len(order)
+    return examples.records(order[:held], held_out=True) + examples.records(order[held:])
+
+
+def like_new_labels(context: TaskContext, guessed: Examples) -> Tensor:
+    """For a single-label classifier. Half of the inputs that belong to new labels would score above the median of
+    those labels' own examples, and hardly any other. So twice as many as do are left out, the likeliest first."""
+    new = context.examples.only(sampled(len(context.examples), COMPARED_ROWS))
+    added = sorted(new.labels().difference(context.learned))
+    found = torch.zeros(len(guessed), dtype=torch.bool)
+    for part in torch.arange(len(guessed)).tensor_split(-(-len(guessed) // COMPARED_ROWS)) if added else ():
+        both = new.then(guessed.only(part.tolist()))
+        # The head does not have the new labels yet.
+        both.names = context.task_type.names
+        features = both.features_and_losses(context.inference, "Computing features").features
+        targets = torch.tensor([[target == label for label in added] for target in both.targets])
+        scores = left_out_scores(features, targets)
+        # In units of each label's median, since labels with few examples score lower.
+        scores = (scores / scores.where(targets, torch.nan).nanmedian(0).values.clamp(min=0.05)).amax(1)[len(new) :]
+        found[part[scores.argsort(descending=True)[: 2 * int((scores >= 1).sum())]]] = True
+    return found
+
+
+def left_out_scores(features: Tensor, targets: Tensor) -> Tensor:
+    """Each row's prediction by a ridge regression on all the others."""
+    groups = torch.cat([torch.zeros(len(targets), 1), targets], 1).argmax(1)
+    whiten = LabelStatistics.empty(features.shape[1]).add(features, groups).whitening()
+    inputs = ((features - features.mean(0)) @ whiten).double()
+    kernel = inputs @ inputs.T / inputs.square().sum(1).mean().clamp(min=1e-30)
+    # The constant stands for a bias.
+    inverse = torch.linalg.inv(kernel + 1 + torch.eye(len(kernel)))
+    return targets.double() - inverse @ targets.double() / inverse.diagonal()[:, None]
+
+
+def refuse_unprotected(context: TaskContext, what: str) -> None:
+    if not context.config.allow_forgetting:
+        raise IncrementalError(
+            f"The model has no examples of {what}, and training would lose much of what it knows. Give it some 200 "
+            "inputs that it sees in use, without labels, as --unlabeled or `unlabeled_dataset`, or run `prepare` on "
+            "old rows. To train all the same, set `allow_forgetting`."
+        )
