@@ -18,6 +18,9 @@ TRUSTED_ROWS = 10
 # Among axes of equal variance, this decides and not the rounding errors.
 TIE_BREAK = 0.02
 BIAS_STEPS = 20
+# A label with a handful of rows has only begun to be collected. With so many, half of its rarity counts against it.
+COLLECTED_ROWS = 30
+LEAST_SHARE = 0.4
 Gradient = Callable[[Tensor, Tensor], Tensor]
 """Of a loss in the logits, from those and the labels' ids. Its scale does not matter."""
 
@@ -38,9 +41,11 @@ def aligned_head(
     residual = whiten.T @ statistics.residual @ whiten / counts.sum()
     axes = oriented(torch.linalg.eigh(residual + torch.linspace(0, TIE_BREAK, len(residual)).diag())[1].T).T
     variances, basis = (axes * (residual @ axes)).sum(0), whiten @ axes
+    directions = linear(statistics.directions[learned], basis.T).div_(counts.sqrt()[:, None, None])
+    spread = variances.sum() + counts @ directions.square().sum((1, 2)) / counts.sum()
     fitted, offset = _fit_softmax(
-        (statistics.means[learned] - centre) @ basis,
-        linear(statistics.directions[learned], basis.T).div_(counts.sqrt()[:, None, None]),
+        _shrunk((statistics.means[learned] - centre) @ basis, counts, spread),
+        directions,
         variances.clamp(min=0).sqrt(),
         counts,
         steps,
@@ -52,11 +57,20 @@ def aligned_head(
     weight[learned] = fitted @ basis.T
     # Half of the log prior: frequent labels get the benefit of the doubt, and rare ones are not drowned. A loss that
     # evens the labels out by itself expects the whole of it.
-    centred = prior - prior.mean()
+    centred, trusted = prior - prior.mean(), prior.where(prior > 0, prior * counts / (counts + COLLECTED_ROWS))
     balance = (-(liked @ centred) / centred.square().sum().clamp(min=1e-6)).clamp(0, 1)
-    bias[learned] = offset + liked - weight[learned] @ centre + prior * (1 + balance) / 2
+    bias[learned] = offset + liked - weight[learned] @ centre + torch.lerp(trusted / 2, prior, balance)
     weight, bias = silenced(weight, bias, learned)
     return (weight, bias) if has_bias else folded(weight, bias, statistics)
+
+
+def _shrunk(means: Tensor, counts: Tensor, spread: Tensor) -> Tensor:
+    """The mean of a few rows lies further from all others than their label's does, by its own noise. Unseen rows of a
+    rare label would then fall short of it, so it is drawn back as James and Stein do. Equal counts change nothing."""
+    middle = counts @ means / counts.sum()
+    noise = spread * (1 / counts - 1 / counts.mean()).clamp(min=0)
+    shares = (1 - noise / (means - middle).square().sum(1).clamp(min=1e-12)).clamp(min=LEAST_SHARE)
+    return middle + shares[:, None] * (means - middle)
 
 
 def _fit_softmax(

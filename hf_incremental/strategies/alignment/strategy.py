@@ -22,6 +22,7 @@ from hf_incremental.strategies.context import HeadLoss, TaskContext
 TRAINING_TEMPERATURE = 2.0
 # That head is replaced after training, and need not be fitted as well.
 TRAINING_HEAD_STEPS = 50
+MIN_ROWS, MIN_SHARE = 10, 0.02
 
 
 class Alignment(Strategy):
@@ -85,8 +86,9 @@ class ClassifierAlignment(Alignment):
             has_bias = find_head(context.model).bias is not None
             head = aligned_head(self.seen, context.args.seed, has_bias, TRAINING_HEAD_STEPS)
             set_head(context.model, context.examples.names, *(values / TRAINING_TEMPERATURE for values in head))
-            # Examples of one label could only teach the encoder to always answer it.
-            context.needs_training &= len(ids.unique()) > 1
+            # Examples of one label could only teach the encoder to always answer it, and a few exceptions by heart.
+            most, second = functional.pad(ids.bincount(), (0, 1)).topk(2).values.tolist()
+            context.needs_training &= second >= min(MIN_ROWS, most * MIN_SHARE)
 
     def finalize_model(self, context: TaskContext) -> None:
         model, positions, ids = context.model, context.head_positions, label_ids(context)
