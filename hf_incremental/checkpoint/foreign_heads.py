@@ -17,7 +17,7 @@ from hf_incremental.files.table import quoted
 from hf_incremental.types import Model
 
 _SETFIT_CONFIG, _SETFIT_HEAD = "config_setfit.json", "model_head.pkl"
-_NAMES = ("*head*", "*classifier*", "*_Dense/*")
+_NAMES, _DENSE = ("*head*", "*classifier*"), "*_Dense/*"
 _ENDINGS = (".pkl", ".pickle", ".joblib", ".skops", ".bin", ".pt", ".pth", ".safetensors")
 _NOT_A_HEAD = re.compile(r"pooler|position_ids")
 _PRETRAINING = re.compile(r"^cls\.|lm_head|vocab_|_predictions|^project_|^quantizer")
@@ -58,7 +58,7 @@ def foreign_head(model: Model) -> ForeignHead | None:
     if hasattr(unwrapped(model), _ATTRIBUTE):
         return getattr(unwrapped(model), _ATTRIBUTE)
     place = (model.encoder if is_ssfn(model) else model).name_or_path
-    return head_beside(place) if place else None
+    return head_beside(place, model=model) if place else None
 
 
 def head_tensors(unused: Collection[str]) -> list[str]:
@@ -72,8 +72,11 @@ def head_within(place: str, config: dict[str, Any], unused: Collection[str]) -> 
     return ForeignHead(place, f"a head of its own ({quoted(names, 2)})", _labels(config)) if names else None
 
 
-def head_beside(place: str, revision: str | None = None) -> ForeignHead | None:
-    """The head that a folder or Hub repository keeps in a file of its own. On the Hub, only SetFit's is looked for."""
+def head_beside(place: str, revision: str | None = None, model: Model | None = None) -> ForeignHead | None:
+    """The head that a folder or Hub repository keeps in a file of its own. On the Hub, only SetFit's is looked for.
+
+    Sentence Transformers' Dense modules count as one, unless `model` has read them.
+    """
     config = _json(place, CONFIG, revision)
     if (
         not config
@@ -86,7 +89,8 @@ def head_beside(place: str, revision: str | None = None) -> ForeignHead | None:
         if setfit or has_file(place, _SETFIT_HEAD, revision=revision):
             labels = setfit.get("labels")
             return ForeignHead(place, "a SetFit head", list(map(str, labels)) if isinstance(labels, list) else [])
-    files = [path for name in _NAMES for path in folder.glob(name) if path.suffix in _ENDINGS]
+    names = _NAMES if model is not None and is_ssfn(model) and model.config.projection else (*_NAMES, _DENSE)
+    files = [path for name in names for path in folder.glob(name) if path.suffix in _ENDINGS]
     return ForeignHead(place, f"a head in {min(files).relative_to(folder)}", _labels(config)) if files else None
 
 

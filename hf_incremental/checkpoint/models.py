@@ -91,12 +91,12 @@ class ModelSource:
             self.unused = report["unexpected_keys"]
         return model, self._processor(model)
 
-    def foreign_head(self) -> ForeignHead | None:
-        """A head that was not loaded, of a kind that this package cannot continue."""
+    def foreign_head(self, model: Model) -> ForeignHead | None:
+        """A head that was not loaded into `model`, of a kind that this package cannot continue."""
         if self.has_state or self.has_head or self.is_adapter:
             return None
         within = None if self.auto_class else head_within(self.name, self.config.to_dict(), self.unused)
-        return head_beside(self._place, self._revision) or within
+        return head_beside(self._place, self._revision, model) or within
 
     def _class_for(self, task: type[TaskType] | None) -> str:
         if task is None and self.auto_class:
@@ -128,7 +128,7 @@ class ModelSource:
         """On the accelerator, if there is one."""
         model, processor = self.load()
         if not (model.config.id2label if self.is_ssfn else not task_type(model).has_head or head_is_trained(model)):
-            if head := self.foreign_head():
+            if head := self.foreign_head(model):
                 raise IncrementalError(head.problem)
             raise IncrementalError(f"{self.name} has not learned any labels. Teach it with `hf-incremental learn`.")
         return model.to(

@@ -50,7 +50,7 @@ def load_learner(arguments: argparse.Namespace, use_cpu: bool) -> tuple[Model, P
             "Name another --output."
         )
     note_foreign_head(
-        model, None if arguments.new_head or arguments.incremental_state == "none" else source.foreign_head()
+        model, None if arguments.new_head or arguments.incremental_state == "none" else source.foreign_head(model)
     )
     attach(model, state := find_state(model, arguments.incremental_state, rebuild=arguments.rebuild_state))
     is_fresh = task_type(model).has_head and not learned_labels(model, state)

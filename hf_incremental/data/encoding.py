@@ -10,6 +10,7 @@ import torch
 from hf_incremental.architecture import is_tagger, unwrapped
 from hf_incremental.data.long_texts import shortened
 from hf_incremental.data.padding import Batch, Padding
+from hf_incremental.data.text_format import TextFormat
 from hf_incremental.errors import DataError
 from hf_incremental.files import decode_audio, open_image
 from hf_incremental.types import Model, Processor
@@ -55,7 +56,8 @@ class Encoder:
             kind, own = ("text", "images or audio") if self.is_text else (f"{columns[0]} files", "text")
             raise DataError(f"The rows hold {kind}, which this model cannot read. It takes {own}.")
         self._processor = processor
-        self.max_tokens = max_tokens(model, processor) if self.is_text else None
+        self._format = TextFormat.of(model)
+        self.max_tokens = max_tokens(model, processor, len(columns) == 2) if self.is_text else None
 
     def __call__(self, items: Sequence[Item]) -> Batch:
         values = [item[self.columns[0]] for item in items]
@@ -98,7 +100,10 @@ class Encoder:
             space = " " * (getattr(self._processor, "add_prefix_space", None) is False)
             rows = [[space * (at > 0) + word for at, word in enumerate(self._first_words(item))] for item in items]
             return self._processor(rows, is_split_into_words=True, **limits)
-        return self._processor(*([self._short(item[column]) for item in items] for column in self.columns), **limits)
+        return self._processor(*([self._text(item[column]) for item in items] for column in self.columns), **limits)
+
+    def _text(self, text: str) -> str:
+        return self._format.prompt + self._short(text.lower() if self._format.lowercase else text)
 
     def _short(self, text: str) -> str:
         return shortened(text, self._processor, self.max_tokens)
@@ -109,7 +114,11 @@ class Encoder:
         return list(map(self._short, self.words(item)[:most]))
 
 
-def max_tokens(model: Model, tokenizer: Processor) -> int | None:
+def max_tokens(model: Model, tokenizer: Processor, is_pair: bool = False) -> int | None:
+    """Of a row. `is_pair` matters to an SSFN head that has yet to learn whether its rows are pairs."""
+    if (declared := TextFormat.of(model)).max_tokens:
+        separates = model.config.pairs or (is_pair and declared.separator and not model.config.head_shapes)
+        return declared.max_pair_tokens if separates else declared.max_tokens
     body = getattr(unwrapped(model), "base_model", model)
     positions = getattr(getattr(body, "config", None), "max_position_embeddings", None)
     # RoBERTa and its kin number their positions from the padding id on.

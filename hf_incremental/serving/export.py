@@ -19,6 +19,7 @@ from hf_incremental.checkpoint.reporting import reported
 from hf_incremental.checkpoint.wrapping import has_adapter
 from hf_incremental.data import Batch
 from hf_incremental.data.padding import Padding
+from hf_incremental.data.text_format import TextFormat
 from hf_incremental.errors import CheckpointError, IncrementalError
 from hf_incremental.files.table import Item
 from hf_incremental.serving.agreement import Agreement, check_outputs, measure_agreement, probes
@@ -53,11 +54,13 @@ def export(source: TorchRuntime, folder: Path, int8: bool, rows: Sequence[Item] 
     """Nothing reaches `folder` unless it agrees with `source`, on made-up rows and on `rows` or the stored ones."""
     _check_source(source)
     made_up, learned = probes(source), source.learned_labels()
-    is_text = source.description.modality == "text"
+    is_text, text_format = source.description.modality == "text", TextFormat.of(source.model)
     settings = Settings(
         **asdict(source.description),
         unlearned=[label for label in source.description.labels if source.task.has_labels and label not in learned],
         word_prefix=" " * (getattr(source.processor, "add_prefix_space", None) is False),
+        prompt=text_format.prompt,
+        lowercase=text_format.lowercase,
         image=None if is_text else image_settings(source.processor),
     )
     texts = {SETTINGS: json.dumps(asdict(settings), indent=1) + "\n"}

@@ -24,6 +24,9 @@ class Settings(Description):
     """Labels that have had no rows."""
     word_prefix: str = ""
     """Goes before each of a tagger's words but the first."""
+    prompt: str = ""
+    """Goes before each text, after that is put in `lowercase`."""
+    lowercase: bool = False
     image: ImageSettings | None = None
 
 

@@ -99,8 +99,15 @@ class OnnxRuntime(Runtime):
             prefix = self.description.word_prefix
             rows = [[prefix * (at > 0) + word for at, word in enumerate(item["tokens"])] for item in items]
             return self._tokenizer.encode_batch(rows, is_pretokenized=True)
-        texts = [(item["text"], item["text_pair"]) if "text_pair" in item else item["text"] for item in items]
+        texts = [self._text(item["text"]) for item in items]
+        if "text_pair" in items[0]:
+            return self._tokenizer.encode_batch_fast(
+                [(text, self._text(item["text_pair"])) for text, item in zip(texts, items, strict=True)]
+            )
         return self._tokenizer.encode_batch_fast(texts)
+
+    def _text(self, text: str) -> str:
+        return self.description.prompt + (text.lower() if self.description.lowercase else text)
 
     def _padded(self, rows: Sequence[Encoding]) -> Feed:
         """The longest row is the first."""

@@ -18,7 +18,10 @@ class SSFNConfig(InstalledCode, PreTrainedConfig):
 
     Attributes:
         encoder_name: The Hub id that the encoder came from. A local path is not recorded.
-        pooling, depths: See :func:`attach_ssfn_head`.
+        pooling, depths: See :func:`attach_ssfn_head`. Several poolings side by side are joined by "+".
+        projection: The layers after the pooling.
+        text_format: For a sentence encoder, the fields of :class:`TextFormat`.
+        pairs: Whether a row is two texts that are embedded separately.
         settings: The fields of :class:`SSFNSettings`.
         head_shapes: The shape of each matrix of the head; ``None`` until it has learned.
         expansion: The random layers of an exact head, which are drawn again and not stored.
@@ -31,6 +34,9 @@ class SSFNConfig(InstalledCode, PreTrainedConfig):
     encoder_name: str = ""
     pooling: str = "mean"
     depths: list[float] | None = None
+    projection: list[dict] | None = None
+    text_format: dict | None = None
+    pairs: bool = False
     settings: dict | None = None
     head_shapes: dict | None = None
     expansion: dict | None = None

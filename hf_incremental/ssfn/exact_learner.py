@@ -184,6 +184,7 @@ class ExactLearner(Learner):
             regression=self.problem_type == REGRESSION,
             ridge=self.settings.ridge,
             depth=self.settings.num_layers,
+            baseline_input=self.settings.baseline_input,
         )
         weight, bias, counts = solution.weight, solution.bias, statistics.moments[:, 0]
         if self.problem_type == SINGLE_LABEL:

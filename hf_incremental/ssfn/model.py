@@ -3,7 +3,7 @@
 import copy
 import inspect
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -13,12 +13,18 @@ from torch import Tensor, nn
 from transformers import AutoModel, PreTrainedConfig, PreTrainedModel
 from transformers.modeling_outputs import SequenceClassifierOutput
 
+from hf_incremental.data.inputs import SCAN_ROWS, Inputs
+from hf_incremental.data.text_format import TextFormat
 from hf_incremental.errors import IncrementalError
 from hf_incremental.ssfn.configuration import InstalledCode, SSFNConfig
+from hf_incremental.ssfn.embedding import Embedding, encoder_of
 from hf_incremental.ssfn.expansion import Expansion
 from hf_incremental.ssfn.heads import ExactHead, Head, LayerwiseHead
-from hf_incremental.ssfn.pooling import POOLINGS, encode, trained_pooling
+from hf_incremental.ssfn.pooling import POOLINGS, Features
+from hf_incremental.ssfn.projection import build_projection
+from hf_incremental.ssfn.sentence_format import trained_embedding
 from hf_incremental.ssfn.settings import MULTI_LABEL, REGRESSION, SINGLE_LABEL, SSFNSettings
+from hf_incremental.ssfn.token_rows import is_pair
 
 _AUTO_CLASSES = (
     "AutoModel",
@@ -39,7 +45,7 @@ class SSFNModel(InstalledCode, PreTrainedModel):
 
     config_class = SSFNConfig
     base_model_prefix = "ssfn_encoder"
-    _keep_in_fp32_modules_strict = ("ssfn_head",)
+    _keep_in_fp32_modules_strict = ("ssfn_head", "ssfn_projection")
     # The encoder checks its own support.
     _supports_sdpa = _supports_flash_attn = _supports_flex_attn = True
     accepts_loss_kwargs = False
@@ -51,6 +57,7 @@ class SSFNModel(InstalledCode, PreTrainedModel):
         if "add_pooling_layer" in inspect.signature(type(self.ssfn_encoder)).parameters:
             self.ssfn_encoder.pooler = None
         self.main_input_name = self.ssfn_encoder.main_input_name
+        self.ssfn_projection = build_projection(config.projection or ())
         self.ssfn_head: Head | None = None
         if config.head_shapes:
             matrices = {name: torch.zeros(shape, dtype=torch.float32) for name, shape in config.head_shapes.items()}
@@ -84,7 +91,22 @@ class SSFNModel(InstalledCode, PreTrainedModel):
                 f"Expected a tensor named {self.main_input_name!r}, but got {sorted(tensors)}. "
                 "Prepare the rows with the encoder's own tokenizer or processor."
             )
-        return encode(encoder, tensors, self.config.pooling, self.config.depths or ())
+        config, text_format = self.config, TextFormat.of(self)
+        features = Features(
+            encoder, config.pooling, self.ssfn_projection, config.depths or (), text_format, config.pairs
+        )
+        return features(tensors)
+
+    def choose_pair_features(self, inputs: Inputs) -> None:
+        """Before a first task: have a sentence encoder embed two texts separately, if most rows are pairs."""
+        if self.ssfn_head is not None or not (text_format := TextFormat.of(self)).separator:
+            return
+        rows = inputs.unpadded(range(0, len(inputs), 1 + len(inputs) // SCAN_ROWS))
+        pairs = sum(bool(is_pair({"input_ids": row["input_ids"][None]}, text_format)) for row in rows)
+        if 2 * pairs > len(rows):
+            # Random layers fit the pairs at hand no better, and fall below the plain cosine on other topics.
+            settings = replace(self.settings, num_layers=self.settings.num_layers or 0, baseline_input=True)
+            self.config.pairs, self.config.settings = True, asdict(settings)
 
     def forward(
         self,
@@ -157,11 +179,12 @@ def attach_ssfn_head(
     The encoder is shared and not copied. Its weights never change; its own head and pooler, if any, are dropped.
 
     Args:
-        encoder: Any pretrained Transformers model.
+        encoder: Any pretrained Transformers model. Of CLIP and its kin, the image encoder is used.
         problem_type: As in Transformers. By default the first rows decide.
-        pooling: ``"mean"``, ``"cls"``, ``"last"`` or ``"max"``. By default, what the encoder was trained with.
+        pooling: ``"mean"``, ``"cls"``, ``"last"``, ``"max"``, ``"weighted_mean"`` or ``"mean_sqrt_len"``. By default,
+            the embedding that the encoder was trained for, with all that its Sentence Transformers files declare.
         depths: Further hidden states to read, each averaged over its tokens: 0 is the embeddings, 1 the last layer.
-        revision: The Hub revision that the encoder came from, in which to look for its pooling.
+        revision: The Hub revision that the encoder came from, in which to look for those files.
         **settings: The fields of :class:`SSFNSettings`.
 
     Returns:
@@ -180,14 +203,17 @@ def attach_ssfn_head(
     if not all(0 <= depth <= 1 for depth in depths):
         raise IncrementalError(f"Expected `depths` to be fractions of the encoder's depth, 0 to 1, but got {depths}.")
     checked = SSFNSettings(**settings)
-    source, encoder = encoder.name_or_path, encoder.base_model
+    embedding = Embedding(pooling) if pooling else trained_embedding(encoder, revision)
+    source, encoder = encoder.name_or_path, encoder_of(encoder)
     encoder_config = copy.deepcopy(encoder.config)
     encoder_config.name_or_path = ""  # A nested configuration would be saved with it, local path and all.
     encoder_config.architectures = [type(encoder).__name__]
     config = SSFNConfig(
         encoder_config=encoder_config,
         encoder_name="" if Path(source).exists() else source,
-        pooling=pooling or trained_pooling(encoder, revision),
+        pooling=embedding.pooling,
+        projection=embedding.layers,
+        text_format=embedding.text_format and asdict(embedding.text_format),
         depths=[float(depth) for depth in depths],
         settings=asdict(checked),
         problem_type=problem_type,
@@ -196,7 +222,9 @@ def attach_ssfn_head(
     # Without this mark, `post_init` draws anew any module that was not loaded by `from_pretrained`.
     for module in encoder.modules():
         module._is_hf_initialized = True
-    return SSFNModel(config, encoder).eval()
+    model = SSFNModel(config, encoder)
+    model.ssfn_projection.to(encoder.device).requires_grad_(False).load_state_dict(embedding.weights)
+    return model.eval()
 
 
 def _build_encoder(config: PreTrainedConfig) -> PreTrainedModel:

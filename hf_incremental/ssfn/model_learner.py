@@ -19,6 +19,7 @@ from hf_incremental.ssfn.updates import new_learner
 
 # Read only in pretraining. Checkpoints often lack them, and then each load draws them anew.
 _MASKING_WEIGHTS = ("masked_spec_embed", "mask_token")
+_FEATURE_SETTINGS = ("pooling", "depths", "projection", "text_format", "pairs")
 
 
 class SSFNLearner:
@@ -139,14 +140,16 @@ class SSFNLearner:
 
 
 def _require_same_features(ours: SSFNModel, theirs: SSFNModel) -> None:
-    weights, others = ours.encoder.state_dict(), theirs.encoder.state_dict()
+    weights, others = (one.encoder.state_dict() | one.ssfn_projection.state_dict() for one in (ours, theirs))
     if not (
-        (ours.config.pooling, ours.config.depths) == (theirs.config.pooling, theirs.config.depths)
+        all(
+            (getattr(ours.config, name) or None) == (getattr(theirs.config, name) or None) for name in _FEATURE_SETTINGS
+        )
         and weights.keys() == others.keys()
         and all(_same_weight(weights[name], others[name]) for name in weights if not name.endswith(_MASKING_WEIGHTS))
     ):
         raise IncrementalError(
-            "Expected heads on the same encoder, with the same pooling and depths, but these differ. "
+            "Expected heads on the same encoder, with the same pooling, depths and text format, but these differ. "
             "Teach both from one base model."
         )
 

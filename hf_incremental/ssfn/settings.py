@@ -28,6 +28,7 @@ class SSFNSettings:
         forgetting_factor: The λ of ``"lwf"``. A larger one favours the old labels.
         constrained: Whether ``"lwf"`` fits its first task under the norm bound of equation 4, in place of a ridge.
         seed: Fixes the random matrices.
+        baseline_input: Whether the last input is a good score by itself, which the ridge of ``"exact"`` is to spare.
     """
 
     update: str = "exact"
@@ -37,6 +38,7 @@ class SSFNSettings:
     forgetting_factor: float = 10.0
     constrained: bool = False
     seed: int = 0
+    baseline_input: bool = False
 
     def __post_init__(self) -> None:
         rules = {

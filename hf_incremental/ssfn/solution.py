@@ -13,6 +13,9 @@ from hf_incremental.ssfn.statistics import Statistics
 CLASSIFICATION_RIDGE_SHARE = 0.3
 # That smaller ridge makes the evidence harsh on deep networks, so they win near ties.
 _DEPTH_TOLERANCE = 1.02
+# Under one ridge for all, a baseline drowns among a thousand weak inputs. At this scale the head starts from it, and
+# leaves it only as far as the rows give reason.
+_BASELINE_SCALE = 100
 
 
 @dataclass(frozen=True)
@@ -39,7 +42,13 @@ class Solution:
 
 
 def solve(
-    statistics: Statistics, ends: list[int], *, regression: bool, ridge: float | None, depth: int | None
+    statistics: Statistics,
+    ends: list[int],
+    *,
+    regression: bool,
+    ridge: float | None,
+    depth: int | None,
+    baseline_input: bool,
 ) -> Solution:
     """Fit the output layer to the nodes of layers 0 to ``depth``, which end at ``ends``. ``None`` asks for a choice."""
     sums, squares = statistics.moments.T
@@ -47,6 +56,8 @@ def solve(
     # Regression outputs have units of their own, and the largest must not choose the ridge for all.
     unit = variance.sqrt().where(variance > 0, 1) if regression else torch.ones_like(variance)
     scale = _node_scales(statistics, ends)
+    if baseline_input:
+        scale[ends[0] - 1] *= _BASELINE_SCALE
     problem = LeastSquares(
         gram=statistics.scatter,
         scale=scale.to(statistics.scatter.like),

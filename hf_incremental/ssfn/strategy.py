@@ -32,6 +32,7 @@ class ClosedFormUpdate(Strategy):
 
     def before_task(self, context: TaskContext) -> None:
         state, config, context.needs_training = context.previous, context.config, False
+        context.model.choose_pair_features(context.examples.inputs)
         self._learner = open_learner(context.model, state, problem_type=self._problem_type, **config.ssfn_settings())
         check_label_count(len(context.examples.names))
         tagged = self._learner.tagged_for(context.tagged_labels, [context.examples.digest.digest])
