@@ -52,7 +52,7 @@ def exact(problem: Problem) -> np.ndarray:
 
 
 def in_two_tasks(
-    problem: Problem, method: str, split: int, width: int, ridge: float, factors: tuple[float, ...]
+    problem: Problem, method: str, split: int, width: int, ridge: float | None, factors: tuple[float, ...]
 ) -> list[dict[str, float]]:
     """The accuracies after the new task for each forgetting factor, and the old task's before it."""
     first, second = DEPTHS[method]

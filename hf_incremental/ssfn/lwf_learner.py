@@ -15,8 +15,9 @@ from hf_incremental.ssfn.settings import REGRESSION, SSFNSettings
 from hf_incremental.ssfn.targets import Batch, join_batches, labels_of
 
 PAPER_WIDTH = 1000
-# As in the exact update, classification wants less ridge than the squared error does.
-_RIDGE_SHARE = 0.1
+# Equation 11 multiplies η by λ, so at the paper's λ a later task's labels get the ridge that the evidence chose. A
+# first task has no such factor and takes that ridge whole: with less, it overfits where rows are fewer than nodes.
+_LATER_RIDGE_SHARE = 0.1
 
 
 class LwFLearner(Learner):
@@ -103,5 +104,7 @@ class LwFLearner(Learner):
         problem = LeastSquares.of(nodes, targets)
         best = problem.best_ridge()
         share, held_out = targets.mean(0), problem.fit(best).held_out_cost(width)
-        ridge = self.settings.ridge or best * (1 if self.problem_type == REGRESSION else _RIDGE_SHARE)
+        ridge = self.settings.ridge or best * (
+            _LATER_RIDGE_SHARE if self._outputs and self.problem_type != REGRESSION else 1
+        )
         return ridge, torch.stack([share, held_out, (targets - share).square().sum(0)], dim=1)

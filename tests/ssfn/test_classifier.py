@@ -88,3 +88,10 @@ def test_bad_settings_are_named(setting):
 def test_does_not_import_transformers():
     code = "import sys; from hf_incremental import SSFNClassifier; sys.exit('transformers' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_lwf_does_not_overfit_a_first_task_of_about_as_many_rows_as_nodes(blobs):
+    (x, y), test = blobs(200, 10, 120, spread=2.5), blobs(1000, 10, 120, spread=2.5, seed=1)
+    head = SSFNClassifier(update="lwf", num_layers=5, width=250).fit(x.numpy(), y)
+    weaker = SSFNClassifier(update="lwf", num_layers=5, width=250, ridge=head.ridge_ / 10).fit(x.numpy(), y)
+    assert head.score(test[0].numpy(), test[1]) > max(0.85, weaker.score(test[0].numpy(), test[1]) + 0.03)
