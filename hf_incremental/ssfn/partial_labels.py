@@ -32,7 +32,16 @@ def hidden_labels(whole: Statistics, unknown: Statistics) -> tuple[Tensor, Stati
     strict, kept = ((whole.cross * fit.weight).sum(1) + whole.moments[:, 0] * fit.bias for fit in fits)
     # One label's loss is noisy, and labels that were tagged together tend to be alike in this.
     loss = 1 - (strict / kept + strict.sum() / kept.sum()) / 2
-    return loss > HIDDEN_LOSS * unknown.rows / whole.rows, lenient, fits[1]
+    # Weak features lose score too, so rows that are plainly about other things need more evidence.
+    limit = HIDDEN_LOSS + _separability(whole, unknown, fits[0].ridge) / 2
+    return loss > limit * unknown.rows / whole.rows, lenient, fits[1]
+
+
+def _separability(whole: Statistics, part: Statistics, ridge: float) -> Tensor:
+    """The R² of telling whether an unseen row is of the `part`."""
+    sums = replace(whole, labels=["part"], cross=part.total[None], moments=part.total.new_full((1, 2), part.rows))
+    fit = solve(sums, [len(whole.total)] * 2, regression=False, ridge=ridge, depth=0)
+    return (1 - fit.held_out / fit.variance).clamp(min=0)
 
 
 def can_hide(unknown: float, rows: float) -> bool:

@@ -48,7 +48,7 @@ def solve(
     regression: bool,
     ridge: float | None,
     depth: int | None,
-    baseline_input: bool,
+    baseline_input: bool = False,
 ) -> Solution:
     """Fit the output layer to the nodes of layers 0 to ``depth``, which end at ``ends``. ``None`` asks for a choice."""
     sums, squares = statistics.moments.T

@@ -1,19 +1,21 @@
 """Checkpoints as earlier releases wrote them open whole, and can be continued."""
 
 import json
+import random
+from itertools import product
 from pathlib import Path
+from string import ascii_lowercase
 
 import pytest
 import torch
 from datasets import Dataset
-from transformers import AutoModelForSequenceClassification
+from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
-from hf_incremental import load_adapter
-from hf_incremental.checkpoint.locate import attached
+from hf_incremental import IncrementalError, load_adapter
+from hf_incremental.checkpoint.locate import attached, find_state
 from hf_incremental.checkpoint.manifest import FORMAT_VERSION
 from tests import tiny
 from tests.checkpoint.stored import KINDS, LOADERS, outputs, processor_of
-from tests.strategies import test_veto as veto
 from tests.tiny import FIRST, SECOND
 from tests.trainer.test_task_types import metrics_of
 
@@ -41,16 +43,35 @@ def test_a_stored_checkpoint_opens_and_continues(make_trainer, tmp_path, version
     assert after["loss"] < before["loss"] + 0.7 if "loss" in after else after["accuracy"] > 0.7 * before["accuracy"]
 
 
-def test_a_stored_checkpoint_with_a_veto_predicts_as_before_and_continues(make_trainer):
+WORDS = ["".join(letters) for letters in product(ascii_lowercase, repeat=3)][:1200]
+
+
+def texts(words, count, seed):
+    chance = random.Random(seed)
+    return [" ".join(chance.choices(words, k=5) + chance.choices(WORDS[:5], k=2)) for _ in range(count)]
+
+
+def test_a_stored_checkpoint_with_a_veto_predicts_as_before_and_continues(make_trainer, tmp_path):
     root = Path(__file__).with_name("format_1")
-    model, topic, later = tiny.load(root / "veto"), veto.texts(veto.TOPIC, 100, 2), veto.WORDS[700:720]
-    logits = model(**veto.TOKENIZER([veto.OTHERS[0], topic[0]], return_tensors="pt")).logits
+    model, tokenizer = tiny.load(root / "veto"), AutoTokenizer.from_pretrained(root / "veto")
+    others, topic, later = texts(WORDS[:500], 100, 1), texts(WORDS[600:620], 100, 2), WORDS[700:720]
+    logits = model(**tokenizer([others[0], topic[0]], return_tensors="pt")).logits
     expected = json.loads((root / "expected.json").read_text())["veto"]["logits"]
     torch.testing.assert_close(logits, torch.tensor(expected), atol=1e-3, rtol=1e-3)
 
-    rows = Dataset.from_dict({"text": veto.texts(later, 60, 0), "label": ["later"] * 60})
-    trainer = make_trainer(model, rows, trainer_kwargs={"processing_class": veto.TOKENIZER}, learning_rate=1e-3)
-    assert "veto.site" in attached(model).statistics
+    rows = Dataset.from_dict({"text": texts(later, 60, 0), "label": ["later"] * 60})
+    with pytest.raises(IncrementalError, match="--unlabeled"):
+        make_trainer(model, rows, trainer_kwargs={"processing_class": tokenizer}).train()
+    options = {"processing_class": tokenizer, "unlabeled_dataset": texts(WORDS[:500], 200, 3)}
+    trainer = make_trainer(model, rows, trainer_kwargs=options, learning_rate=1e-3, num_train_epochs=4)
     trainer.train()
-    assert veto.share(model, veto.OTHERS, "no", "yes") > 0.95
-    assert min(veto.share(model, topic, "topic"), veto.share(model, veto.texts(later, 100, 2), "later")) > 0.85
+    trainer.save_model(tmp_path / "next")
+    model = tiny.load(tmp_path / "next").eval()
+    assert "veto.site" not in find_state(model).statistics
+
+    def share(rows, *labels):
+        ids = model(**tokenizer(rows, return_tensors="pt")).logits.argmax(1).tolist()
+        return sum(model.config.id2label[id] in labels for id in ids) / len(rows)
+
+    assert share(others, "no", "yes") > 0.95
+    assert min(share(topic, "topic"), share(texts(later, 100, 2), "later")) > 0.85

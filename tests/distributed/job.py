@@ -13,7 +13,7 @@ from hf_incremental import IncrementalError, compute_fisher
 from hf_incremental.cli import main
 from tests import tiny
 from tests.distributed import sharded
-from tests.distributed.scenarios import NO_DROPOUT, SCENARIOS, Place, Sharding, outcome, vetoed
+from tests.distributed.scenarios import NO_DROPOUT, SCENARIOS, Place, Sharding, outcome, unlabeled
 from tests.tiny import FIRST, SECOND
 
 SHARDED = ["classifier", "hard_shutoff", "own_loss_and_ewc", "causal_lm", "lora", "resumed"]
@@ -85,7 +85,7 @@ def run(folder, start):
     found["continued"] = continued(own("continued"), start)
     found["command"] = command(folder / f"command{rank}", start, 4)
     found["unseeded"] = unseeded(own("unseeded"), rank)
-    found["vetoed"] = vetoed(own("vetoed"))
+    found["unlabeled"] = unlabeled(own("unlabeled"))
     place, is_in_loop = own("failures"), False
     found["other rows"] = failure(place, rows.select(range(rank, len(rows), 2)))
     found["broken pass"] = failure(place, rows, breaks)

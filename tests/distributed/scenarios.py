@@ -12,7 +12,6 @@ import torch
 import transformers
 from accelerate import PartialState
 from accelerate.utils import DistributedType, FullyShardedDataParallelPlugin
-from datasets import Dataset
 from torch.distributed.tensor import DTensor
 from transformers import Trainer
 
@@ -22,7 +21,6 @@ from hf_incremental.checkpoint.locate import attached
 from hf_incremental.strategies.fisher.importance import Importance
 from tests import tiny
 from tests.conftest import _trainer
-from tests.strategies import test_veto as veto
 from tests.tiny import FIRST, SECOND
 from tests.trainer.test_language import language_model, texts, tokenizer
 from tests.trainer.test_task_types import as_stock, image_model, pictures, scored, tagged, with_two_topics
@@ -229,15 +227,13 @@ def parts_with_a_stock_trainer(place):
     return found | {"betas": betas, "weights": tiny.weights(model.cpu())}
 
 
-def vetoed(place):
-    model = tiny.classifier(vocab_size=len(veto.TOKENS), id2label={0: "no", 1: "yes"}, max_position_embeddings=40)
+def unlabeled(place):
+    model = tiny.classifier(id2label={0: "no", 1: "yes"})
     model.classifier.bias.data += 0.01
-    rows = Dataset.from_dict({"text": veto.texts(veto.TOPIC, 60, 0), "label": ["topic"] * 60})
-    place.trainer(model, rows, options={"processing_class": veto.TOKENIZER}, learning_rate=0.0).train()
-    found = outcome(model)
-    assert (veto.answers(model.cpu(), veto.texts(veto.TOPIC, 100, 2)) == 2).float().mean() > 0.7
-    assert (veto.answers(model, veto.texts(veto.WORDS[:500], 100, 1)) < 2).float().mean() > 0.7
-    return found
+    traffic = tiny.rows(FIRST)["text"][:] + tiny.rows(["drum"], 10, seed=1)["text"][:]
+    place.trainer(model, tiny.rows(["drum"]), options={"unlabeled_dataset": traffic}).train()
+    assert attached(model).tasks[0]["unlabeled_left_out"] > 0
+    return outcome(model)
 
 
 def assert_same(found, expected, tolerance=1e-3, path=""):

@@ -151,7 +151,7 @@ def test_only_the_main_process_writes(folder):
 
 
 def test_processes_agree_without_a_seed_and_with_dropout(ranks):
-    for name in ("unseeded", "vetoed"):
+    for name in ("unseeded", "unlabeled"):
         assert_same(ranks[1][name], ranks[0][name], tolerance=0)
     assert ranks[0]["unseeded"]["labels"] == tiny.FIRST
 

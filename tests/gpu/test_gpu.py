@@ -19,7 +19,7 @@ from hf_incremental import attach_ssfn_head
 from hf_incremental.cli import main
 from hf_incremental.strategies.shutoff.pull_back import HeldWeights
 from tests import tiny
-from tests.distributed.scenarios import SCENARIOS, Place, assert_same, vetoed
+from tests.distributed.scenarios import SCENARIOS, Place, assert_same, unlabeled
 from tests.distributed.test_two_processes import LOOPBACK, free_port
 from tests.strategies.test_pull_back import check_a_skipped_step
 from tests.tiny import FIRST, SECOND
@@ -65,8 +65,8 @@ def test_the_fused_updates_match_the_cpus(dtype):
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
-def test_the_veto(tmp_path, precision):
-    assert vetoed(Place(tmp_path, args={"use_cpu": False, precision: True}))["labels"] == ["no", "yes", "topic"]
+def test_unlabelled_inputs(tmp_path, precision):
+    assert unlabeled(Place(tmp_path, args={"use_cpu": False, precision: True}))["labels"] == ["no", "yes", "drum"]
 
 
 def tasks(name):

@@ -53,8 +53,8 @@ class PooledAlignment(Alignment, ABC):
             stored = LabelStatistics.from_tensors(found) if found else empty
             self._earlier = earlier_statistics(context, stored, lambda rows: torch.zeros(len(rows), dtype=torch.long))
             if not self._earlier.counts[0] and context.self_labelled and context.self_labelled is not context.examples:
-                inputs = context.self_labelled.features_and_losses(context.inference, "Computing features")
-                self._earlier = _plus(empty, inputs.features)
+                old = replace(context.self_labelled, names=context.examples.names)
+                self._earlier = _plus(empty, old.features_and_losses(context.inference, "Computing features").features)
         return self._earlier
 
     def _targets(self, context: TaskContext, positions: list[int]) -> Tensor:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Container, Mapping
 from contextlib import nullcontext
+from dataclasses import replace
 
 from torch import Tensor
 
@@ -42,7 +43,8 @@ class FisherInformation(Strategy):
         is_known = self._trainable(context) and any(task["rows"] or task["replay_rows"] for task in tasks)
         if context.has_old and context.config.protect != "none" and not is_known:
             old = context.examples.from_records(context.replayed) if context.replayed else self._substitute(context)
-            self._earlier = self._earlier.plus(self._fisher(context, old))
+            # The head has not grown yet.
+            self._earlier = self._earlier.plus(self._fisher(context, replace(old, names=context.task_type.names)))
 
     def to_hold(self, context: TaskContext) -> Importance:
         """The importance of the weights that shut-off or EWC may hold in place."""

@@ -70,8 +70,8 @@ def _records(context: TaskContext, limit: int | None = None) -> list[Record]:
 
 
 def like_new_labels(context: TaskContext, guessed: Examples) -> Tensor:
-    """For a single-label classifier. Half of the inputs that belong to new labels would score above the median of
-    those labels' own examples, and hardly any other. So twice as many as do are left out, the likeliest first."""
+    """For a single-label classifier. Three in four inputs that belong to new labels would score above the lower
+    quartile of those labels' own examples, and hardly any other. That tells how many of the likeliest there are."""
     new = context.examples.only(sampled(len(context.examples), COMPARED_ROWS))
     added = sorted(new.labels().difference(context.learned))
     found = torch.zeros(len(guessed), dtype=torch.bool)
@@ -82,9 +82,9 @@ def like_new_labels(context: TaskContext, guessed: Examples) -> Tensor:
         features = both.features_and_losses(context.inference, "Computing features").features
         targets = torch.tensor([[target == label for label in added] for target in both.targets])
         scores = left_out_scores(features, targets)
-        # In units of each label's median, since labels with few examples score lower.
-        scores = (scores / scores.where(targets, torch.nan).nanmedian(0).values.clamp(min=0.05)).amax(1)[len(new) :]
-        found[part[scores.argsort(descending=True)[: 2 * int((scores >= 1).sum())]]] = True
+        # In units of each label's quartile, since labels with few examples score lower.
+        scores = (scores / scores.where(targets, torch.nan).nanquantile(0.25, 0).clamp(min=0.05)).amax(1)[len(new) :]
+        found[part[scores.argsort(descending=True)[: round(int((scores >= 1).sum()) / 0.75)]]] = True
     return found
 
 
