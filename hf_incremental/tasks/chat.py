@@ -23,6 +23,8 @@ from hf_incremental.tasks.language import FIRST_STRENGTH, FISHER_TOKENS, Languag
 from hf_incremental.types import DatasetLike
 
 Writer = Callable[[Inference, ChatTemplate, Order], list[Transcript]]
+# An adapter drifts a third as far as all the weights do, and learns less beside the same distillation.
+ADAPTER_STRENGTH = 1 / 3
 
 
 def was_chat(context: TaskContext) -> bool:
@@ -44,6 +46,7 @@ class Chat(LanguageTask):
 
     def strategies(self, config: IncrementalConfig) -> list[Strategy]:
         fisher = FisherOfConversations(self._replay.examples, FISHER_TOKENS)
+        strength = ADAPTER_STRENGTH if getattr(self.model, "peft_config", None) else 1.0
         return [
             self._replay,
             # Choosing by features would take a pass over the examples, for a tenth of the task's time.
@@ -51,7 +54,7 @@ class Chat(LanguageTask):
             DriftMeasure(self._template, self.target_logits),
             fisher,
             *self.regularisers(config, fisher, FIRST_STRENGTH),
-            TokenDistillation(self.predicted, self.target_logits, self._replay.conversations),
+            TokenDistillation(self.predicted, self.target_logits, self._replay.conversations, strength),
         ]
 
     def old_examples(self, dataset: DatasetLike | None, context: TaskContext) -> Examples:

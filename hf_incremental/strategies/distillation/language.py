@@ -51,8 +51,10 @@ class TokenDistillation(Strategy):
         predicted: Callable[[Tensor], Tensor],
         target_logits: Callable[[nn.Module, Batch], Tensor],
         conversations: Sequence[Transcript] = (),
+        strength: float = 1.0,
     ) -> None:
         self._predicted, self._target_logits, self._conversations = predicted, target_logits, conversations
+        self._strength = strength
 
     def before_task(self, context: TaskContext) -> None:
         stored, random = (
@@ -84,7 +86,7 @@ class TokenDistillation(Strategy):
         """Which examples a step replays depends on the seed and the step alone."""
         step, args, chosen = context.step, context.args, list[tuple[_Replayed, float]]()
         assert step
-        weight = DISTILL_SCALE * context.config.distill_weight * context.emphasis * args.world_size
+        weight = DISTILL_SCALE * self._strength * context.config.distill_weight * context.emphasis * args.world_size
         for pool, count in self._pools:
             turn = [pool[(step.state.global_step * count + at) % len(pool)] for at in range(count if pool else 0)]
             total = max(1.0, sum(float(one.weights.sum()) for one in turn))

@@ -1,0 +1,1 @@
+"""Every task type and method on a pretrained model, beside baselines."""
