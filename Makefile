@@ -4,7 +4,7 @@ READY := .venv/.ready
 PEERS := .venv-peers
 LOWEST := .venv-lowest
 
-.PHONY: demo test test-lowest test-gpu benchmark benchmark-chat benchmark-gpu lint
+.PHONY: demo test test-lowest test-gpu benchmark benchmark-accuracy benchmark-chat benchmark-gpu lint
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py
@@ -20,6 +20,9 @@ test-gpu: $(READY)
 
 benchmark: $(READY) $(PEERS)/.ready
 	$(BIN)/python benchmarks/speed.py $(DATA) --peers $(PEERS)/bin/python
+
+benchmark-accuracy: $(READY)
+	PYTHONPATH=benchmarks $(BIN)/python -m accuracy $(DATA)
 
 benchmark-chat: $(READY)
 	$(BIN)/python -m pip install --quiet -c constraints.txt -e '.[chat-benchmark]'

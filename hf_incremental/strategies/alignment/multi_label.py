@@ -45,8 +45,10 @@ class MultiLabelAlignment(PooledAlignment):
     def _start(self, context: TaskContext) -> None:
         unknown, count = self._untagged(context), len(context.training)
         unknown &= self._may_hide(context, unknown)
-        # Where few real examples show an old label, they could only teach its absence.
-        real = context.new.targets + [record["label"] for record in context.replayed if record["task"]]
+        # Where few real examples show an old label, they could only teach its absence. Random texts are not real.
+        history = [context.record, *(context.previous.tasks if context.previous else ())]
+        has_inputs = any("rows_unlabeled" in task for task in history)
+        real = context.new.targets + [record["label"] for record in context.replayed if record["task"] or has_inputs]
         shown = Counter(label for target in real for label in target)
         is_rare = torch.tensor([shown[name] < MIN_SHOWING_ROWS for name in context.examples.names])
         self._unknown = unknown[:count] | (is_rare & context.is_old)
