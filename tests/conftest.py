@@ -1,3 +1,4 @@
+import gc
 import os
 import tempfile
 
@@ -20,6 +21,13 @@ from tests.chat import tiny_chat
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _frozen_heap():
+    """Each `Trainer.train` collects garbage, which would walk all imported modules and take most of a test's time."""
+    gc.collect()
+    gc.freeze()
 
 
 def _trainer(folder, model, rows, config=None, cls=IncrementalTrainer, trainer_kwargs=None, **args):

@@ -48,6 +48,11 @@ def _columns(table: Table, request: Request, keys: list[str]) -> dict[int, str]:
     if "text" in keys and not request.templated:
         return {}
     column = None if options.label_column else conversation_column(keys, needs_reply or not request.templated)
+    if column == "prompt" and request.target == "text_to_text":
+        # Plain texts are an encoder-decoder's ordinary sources and targets.
+        column = (
+            column if any(isinstance(cells[keys.index(column)], list) for _, cells in table.ahead() if cells) else None
+        )
     if column:
         table.notes += [f"{table.name}: took the conversations in {column!r}, not 'text'."] * ("text" in keys)
         return {keys.index(column): column}

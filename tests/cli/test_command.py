@@ -68,7 +68,9 @@ def test_predict_keeps_rows_and_columns_and_agrees_with_the_model(command, write
 def test_unknown_labels_count_as_wrong(command, write, first_task):
     data = write("test.csv", Dataset.from_dict({"text": ["applea appleb applec", "ferna"], "label": ["apple", "fern"]}))
     done = command("evaluate", "--model", first_task, "--data", data, "--json")
-    assert json.loads(done.out) == {"accuracy": 0.5, "rows": 2, "rows_with_unknown_label": 1}
+    found = json.loads(done.out)
+    assert found.pop("labels")["fern"]["recall"] == 0
+    assert found == {"accuracy": 0.5, "rows": 2, "rows_with_unknown_label": 1}
     assert "50.00% on 2 rows" in command("evaluate", "--model", first_task, "--data", data).out
 
 

@@ -42,8 +42,8 @@ def test_a_table_gives_a_text_a_row(read):
 
 
 def test_a_language_model_is_not_given_prompts_without_their_answers(read):
-    with pytest.raises(DataError, match="has prompts and answers"):
-        read("prompt,completion\na,b\n", target="text")
+    messages = json.loads(read("prompt,completion\na,b\n", target="text").rows["messages"][0])
+    assert messages == [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
     assert read("prompt,completion\na,b\n", target="text", text_column="completion").rows["text"] == ["b"]
 
 
@@ -67,7 +67,7 @@ def test_target_texts_are_kept_as_they_are(read, names):
     [
         ("en,de,id", "columns are 'en', 'de', 'id'.*--text-column"),
         ("source,de,id", "--label-column"),
-        ("instruction,input,output", "several possible text columns: 'instruction', 'input'"),
+        ("question,input,output", "several possible text columns: 'question', 'input'"),
     ],
 )
 def test_unclear_sources_and_targets(read, header, message):

@@ -126,7 +126,13 @@ def test_logit_distillation_holds_the_old_outputs_and_not_the_features(problem):
     new = concatenate_datasets([rows(NEW), rows(OLD).select(range(18))])
     inputs, outputs, features = torch.tensor(rows(NEW)["input_ids"][:]), {}, {}
     for distill in ("none", "logits", "features"):
-        config = {"replay": "none", "realign_head": False, "distill": distill, "distill_weight": 30}
+        config = {
+            "replay": "none",
+            "realign_head": False,
+            "distill": distill,
+            "distill_weight": 30,
+            "allow_repeat": True,
+        }
         model = train(copy.deepcopy(start), new, config, num_train_epochs=8, learning_rate=3e-3).eval()
         with torch.no_grad():
             before, after = (one.eval()(inputs).logits[:, : start.num_labels] for one in (start, model))
