@@ -118,7 +118,7 @@ def max_tokens(model: Model, tokenizer: Processor, is_pair: bool = False) -> int
     """Of a row. `is_pair` matters to an SSFN head that has yet to learn whether its rows are pairs."""
     if (declared := TextFormat.of(model)).max_tokens:
         separates = model.config.pairs or (is_pair and declared.separator and not model.config.head_shapes)
-        return declared.max_pair_tokens if separates else declared.max_tokens
+        return declared.row_tokens(getattr(tokenizer, "model_max_length", None), bool(separates))
     body = getattr(unwrapped(model), "base_model", model)
     positions = getattr(getattr(body, "config", None), "max_position_embeddings", None)
     # RoBERTa and its kin number their positions from the padding id on.

@@ -11,6 +11,7 @@ class TextFormat:
 
     Attributes:
         max_tokens: For one text, with its prompt and special tokens.
+        tokenizer_limit: The tokenizer's own as published, which `max_tokens` overrides. A lower one is the user's.
         prompt: Goes before every text.
         prompt_ids: Its tokens, without special ones and a last space.
         unpooled: How many leading tokens are left out of the pooling.
@@ -19,6 +20,7 @@ class TextFormat:
     """
 
     max_tokens: int | None = None
+    tokenizer_limit: int | None = None
     lowercase: bool = False
     prompt: str = ""
     prompt_ids: list[int] = field(default_factory=list)
@@ -31,7 +33,10 @@ class TextFormat:
     def of(cls, model: Model) -> "TextFormat":
         return cls(**getattr(model.config, "text_format", None) or {})
 
-    @property
-    def max_pair_tokens(self) -> int | None:
-        """Room for two texts of full length."""
-        return self.max_tokens and 2 * self.max_tokens - self.opening - self.closing + len(self.separator)
+    def row_tokens(self, tokenizer_limit: int | None, separately: bool) -> int | None:
+        """Texts that are embedded `separately` have their full length each."""
+        limit = self.max_tokens
+        if limit and separately:
+            limit = 2 * limit - self.opening - self.closing + len(self.separator)
+        is_lowered = tokenizer_limit and tokenizer_limit < (self.tokenizer_limit or 0)
+        return min(filter(None, (limit, is_lowered and tokenizer_limit)), default=None)

@@ -26,7 +26,7 @@ class Embedding:
 
 def encoder_of(model: PreTrainedModel) -> PreTrainedModel:
     """Without its head. Of CLIP and its kin, the image encoder."""
-    has_towers = hasattr(model, "vision_model") and hasattr(model, "text_model")
+    has_towers = hasattr(model, "vision_model") and hasattr(model, "get_text_features")
     return model.vision_model if has_towers else model.base_model
 
 

@@ -136,6 +136,7 @@ def _text_format(files: SourceFiles, encoder: PreTrainedModel, prompt: str, pool
         logger.warning(f"{files.place} has options for Sentence Transformers that are not applied here: {unread}")
     options = settings.get("processor_kwargs") or settings.get("tokenizer_args") or {}
     tokenizer = AutoTokenizer.from_pretrained(files.place, revision=files.revision, trust_remote_code=False)
+    published = min(tokenizer.model_max_length, 2**31)
     if limit := options.get("model_max_length") or settings.get("max_seq_length"):
         tokenizer.model_max_length = limit
     lowercase = bool(settings.get("do_lower_case"))
@@ -143,6 +144,7 @@ def _text_format(files: SourceFiles, encoder: PreTrainedModel, prompt: str, pool
     alone = tokenizer(prompt)["input_ids"] if prompt and not pools_prompt else []
     return TextFormat(
         max_tokens=max_tokens(encoder, tokenizer),
+        tokenizer_limit=published,
         lowercase=lowercase,
         prompt=prompt,
         prompt_ids=tokenizer(prompt.rstrip(" "), add_special_tokens=False)["input_ids"],

@@ -63,6 +63,12 @@ def test_the_embedding_is_the_library_s_also_after_reloading(tmp_path, name):
     assert_embeds_as_the_library(model, plain, folder, texts)
 
 
+def test_the_declared_length_overrides_the_tokenizer_s_unless_the_user_lowers_that(tmp_path):
+    model = attached(write_encoder(tmp_path, tokenizer=tiny.tokenizer(model_max_length=8), max_seq_length=12))
+    for own, expected in [(8, 12), (20, 12), (5, 5)]:
+        assert raw_batch(model, tiny.tokenizer(model_max_length=own))["input_ids"].shape[1] == expected
+
+
 @pytest.mark.parametrize("prompt", ["the ", "of th"])
 def test_a_prompt_is_tokenized_together_with_its_text(tmp_path, prompt):
     merges = [("Ġ", "a"), ("h", "a")]
