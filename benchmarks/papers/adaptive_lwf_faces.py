@@ -9,7 +9,7 @@ PEOPLE, LIGHTS, FEATURES, SIDE = 38, 64, 504, 40
 TRAINING_ROWS = 1600
 # Set so that adaptive LwF scores about what it does in the paper.
 INDIVIDUALITY, NOISE = 0.12, 0.02
-WIDTH, SPLITS = 1000, 3
+WIDTH = 1000
 # The default, about a tenth of what the evidence chooses, and about all of it.
 RIDGES = (None, 4e-5, 4e-4)
 
@@ -40,9 +40,9 @@ def main() -> None:
     x, y = faces()
     problem = Problem(x[:TRAINING_ROWS], y[:TRAINING_ROWS], x[TRAINING_ROWS:], y[TRAINING_ROWS:])
     for ridge in RIDGES:
-        runs = [in_two_tasks(problem, "Adaptive LwF", at, WIDTH, ridge, (PAPER_FACTOR,))[0] for at in range(SPLITS)]
-        means = (f"{name} {np.mean([run[name] for run in runs]):.1f}" for name in ("old", "new", "both"))
-        print(f"Ridge {ridge or 'by default'}:", ", ".join(means), flush=True)
+        (run,) = in_two_tasks(problem, "Adaptive LwF", 0, WIDTH, ridge, (PAPER_FACTOR,))
+        scores = (f"{name} {run[name]:.1f}" for name in ("old", "new", "both"))
+        print(f"Ridge {ridge or 'by default'}:", ", ".join(scores), flush=True)
 
 
 if __name__ == "__main__":
