@@ -14,6 +14,7 @@ from hf_incremental.types import Model
 
 # As Transformers initialises most heads.
 FRESH_SPREAD = 0.02
+_WRAPPER = "base_model.model."
 _UNTRAINED, _DISPLACED = "_incremental_untrained", "_incremental_displaced"
 
 
@@ -22,8 +23,8 @@ def find_head(model: Model) -> nn.Linear:
     name, head = _last_linear(model)
     if "lora_" in name:
         raise IncrementalError(
-            "The head has an adapter, and so cannot grow. Give the `LoraConfig` a `task_type`, or list the head in "
-            "`modules_to_save` and not in `target_modules`."
+            f"The head has an adapter, and so cannot grow. List {name.partition('.lora_')[0].removeprefix(_WRAPPER)!r} "
+            "in the `LoraConfig`'s `modules_to_save`, and not in `target_modules`."
         )
     labels = getattr(getattr(model, "config", None), "id2label", None)
     if head is None or labels is None or head.out_features != len(labels):
@@ -41,6 +42,12 @@ def _last_linear(model: Model) -> tuple[str, nn.Linear | None]:
     body = getattr(inner := unwrapped(model), "base_model", inner)
     within = set() if body is inner else set(body.modules())
     return next(reversed([layer for layer in layers if layer[1] not in within] or layers), ("", None))
+
+
+def output_parameters(model: Model) -> list[nn.Parameter]:
+    """Of the last linear layer, whether or not it is a head that can grow."""
+    layer = _last_linear(model)[1]
+    return list(layer.parameters()) if layer else []
 
 
 def _head_copies(model: Model) -> list[nn.Linear]:

@@ -1,5 +1,6 @@
 """Load a PEFT adapter with its labels, and with nothing that its author chose besides its base model."""
 
+import logging
 import os
 import re
 from pathlib import Path
@@ -11,6 +12,7 @@ from transformers import PreTrainedConfig
 from transformers.utils.hub import cached_file, resolve_revision
 
 from hf_incremental.architecture import unwrapped
+from hf_incremental.checkpoint.base_weights import PREFIX, fresh_weights
 from hf_incremental.checkpoint.containment import check_folder, check_model
 from hf_incremental.checkpoint.layout import (
     ADAPTER_CONFIG,
@@ -26,6 +28,7 @@ from hf_incremental.checkpoint.publish import current_version
 from hf_incremental.checkpoint.reporting import reported
 from hf_incremental.checkpoint.wrapping import restore_settings
 from hf_incremental.errors import CheckpointError, IncrementalError
+from hf_incremental.files.table import quoted
 from hf_incremental.types import Model
 
 Place = str | os.PathLike[str]
@@ -103,6 +106,11 @@ def load_adapter(
         model = PeftModel.from_pretrained(model, adapter.folder(), **lenient)
         # Only this call says what did not fit.
         _check_keys(model, *model.load_adapter(adapter.folder(), model.active_adapter, **lenient))
+    if lost := adapter.lacks(fresh_weights(model)):
+        logging.getLogger(__name__).warning(
+            f"Neither the adapter {place} nor its base model holds {quoted(lost, 3)}. These weights are drawn at "
+            "random, so the model does not predict what it did when it was trained. Train the adapter again."
+        )
     settings = model.active_peft_config
     settings.base_model_name_or_path, settings.revision = adapter.base, adapter.base_revision
     setattr(unwrapped(model), ORIGIN, adapter.origin)
@@ -167,6 +175,10 @@ class _Adapter:
         if STATE_ID in self.record:
             setattr(config, STATE_ID, self.record[STATE_ID])
         return config
+
+    def lacks(self, names: list[str]) -> list[str]:
+        with safe_open(self._file(ADAPTER_WEIGHTS), "pt") as weights:
+            return sorted(set(names).difference(key.removeprefix(PREFIX) for key in weights.keys()))  # noqa: SIM118
 
     def _outputs(self) -> int | None:
         """Of a head that PEFT saved without its labels."""

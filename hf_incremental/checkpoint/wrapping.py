@@ -12,7 +12,8 @@ from transformers import PreTrainedConfig
 from hf_incremental.architecture import unwrapped
 from hf_incremental.backend.distributed import gathered
 from hf_incremental.backend.overrides import replaced
-from hf_incremental.backend.sharding import reshard
+from hf_incremental.backend.sharding import reshard, whole
+from hf_incremental.checkpoint.base_weights import add_to_file, changed_weights
 from hf_incremental.checkpoint.layout import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
@@ -26,6 +27,8 @@ from hf_incremental.checkpoint.lineage import is_hub_id
 from hf_incremental.data.labels import is_placeholder, model_labels
 from hf_incremental.errors import CheckpointError
 from hf_incremental.types import Model
+
+_BASE_WEIGHTS = "base_weights"
 
 
 def has_adapter(model: Model) -> bool:
@@ -93,12 +96,15 @@ def write_adapter(model: Model, folder: Path | None) -> None:
         options = {"save_embedding_layers": True} if _was_resized(model) else {}
         reshard(model)
         # PEFT gathers any shards of the adapter, for which a process that has failed would never come.
-        gathered(None)
+        names = gathered(_base_weights(model))[0]
+        held = unwrapped(model).state_dict() if names else {}
+        changed = {name: whole(held[name]) for name in names if name in held}
         with replaced(model.config, distributed_config=None):
             model.save_pretrained(scratch, is_main_process=bool(folder), **options)
         if folder is None:
             return
         written = next(Path(scratch).rglob(ADAPTER_CONFIG))
+        add_to_file(written.with_name(ADAPTER_WEIGHTS), changed)
         written.with_name(ADAPTER_WEIGHTS).replace(folder / ADAPTER_WEIGHTS)
         settings = read_json(written)
     settings["auto_mapping"] = (settings.get("auto_mapping") or {}) | {RECORD: _record(model)}
@@ -117,6 +123,13 @@ def _was_resized(model: Model) -> bool:
     return isinstance(cached, str) and read_json(Path(cached)).get("vocab_size", size) != size
 
 
+def _base_weights(model: Model) -> list[str]:
+    """With those that were recorded before a loader or sharding replaced the tensors."""
+    recorded = adapter_record(model).get(_BASE_WEIGHTS)
+    return sorted({*changed_weights(model), *map(str, recorded if isinstance(recorded, list) else ())})
+
+
 def _record(model: Model) -> dict[str, Any]:
     kept = {key: getattr(model.config, key, None) for key in (STATE_ID, "problem_type", "pad_token_id", "vocab_size")}
+    kept |= {_BASE_WEIGHTS: names} if (names := _base_weights(model)) else {}
     return kept | {"architecture": type(unwrapped(model)).__name__.removeprefix("FSDP"), "labels": model_labels(model)}

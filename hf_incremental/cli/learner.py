@@ -161,7 +161,8 @@ def _with_lora(model: Model, rank: int, source: ModelSource) -> Model:
     ]
     if not layers:
         raise IncrementalError(f"{source.name} has no linear layers for LoRA to adapt. Leave out --lora-rank.")
-    settings = {"task_type": task.peft_task, "modules_to_save": None if task.peft_task else saved or None}
+    is_covered = task.peft_task and all(name.startswith(("classifier", "score")) for name in saved)
+    settings = {"task_type": task.peft_task, "modules_to_save": None if is_covered else saved or None}
     transposed = isinstance(model.get_submodule(layers[0]), Conv1D)
     config = peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules=layers, fan_in_fan_out=transposed, **settings)
     return peft.get_peft_model(model, config)
