@@ -4,7 +4,7 @@ READY := .venv/.ready
 PEERS := .venv-peers
 LOWEST := .venv-lowest
 
-.PHONY: demo test test-lowest test-gpu benchmark benchmark-accuracy benchmark-chat benchmark-gpu lint
+.PHONY: demo test test-lowest test-matrix test-gpu benchmark benchmark-accuracy benchmark-chat benchmark-gpu lint
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py
@@ -14,6 +14,9 @@ test: $(READY)
 
 test-lowest: $(LOWEST)/.ready
 	$(LOWEST)/bin/python -m pytest -q -n auto --maxprocesses 4
+
+test-matrix: $(READY)
+	$(BIN)/python -m pytest -q -m matrix
 
 test-gpu: $(READY)
 	$(BIN)/python -m pytest -q -m gpu -n auto --maxprocesses 4

@@ -150,7 +150,9 @@ class IncrementalConfig:
     forgetting_factor: float | None = _option(None, "The λ of the update 'lwf'. A larger one favours old labels.")
     allow_repeat: bool = _option(False, "Learn also the rows that the model has learned, which then count twice.")
     restore_labels: bool = _option(False, "Learn labels that were retired, renamed or merged under those names again.")
-    trust_label_ids: bool = _option(False, "Do not check that whole-number labels mean what they meant before.")
+    trust_label_ids: bool = _option(
+        False, "Do not check that whole-number labels mean what they meant before, or that a new entity type is new."
+    )
     fully_tagged: bool = _option(
         False, "The multi-label rows were tagged for all of the model's labels, also for those that they never list."
     )

@@ -58,7 +58,9 @@ class Details:
             for label, counts in after.items()
             if label in watched and counts.rows
         ]
-        hits = list(zip(*(list(map(task.is_right, one, targets)) for one in predictions), strict=True))
+        hits = list(
+            zip(*(list(map(task.is_right, task.comparable(one, targets), targets)) for one in predictions), strict=True)
+        )
         kept = {*old, *task.background}
         lost = [
             at for at, hit in enumerate(hits) if hit == (True, False) and kept.issuperset(task.labels_of(targets[at]))

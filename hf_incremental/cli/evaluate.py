@@ -15,7 +15,7 @@ from hf_incremental.checkpoint.locate import read_manifest
 from hf_incremental.cli import drift, gate
 from hf_incremental.cli.comparison import Details
 from hf_incremental.cli.data import in_chunks, read_labelled, read_rows
-from hf_incremental.cli.summary import figure, tell
+from hf_incremental.cli.summary import each_f1, figure, tell
 from hf_incremental.data import Inference
 from hf_incremental.errors import CheckpointError, IncrementalError
 from hf_incremental.evaluation.report.content import finite
@@ -105,6 +105,8 @@ def run(arguments: argparse.Namespace, results: TextIO) -> int:
         print(json.dumps(finite(metrics) | {"rows_with_unknown_label": unknown} | compared), file=results)
     else:
         print(": ".join(figure(metrics)), file=results)
+        if task.metric == "f1" and by_label:
+            print(f"F1 of each: {each_f1(by_label)}", file=results)
         if unknown:
             print(f"{unknown:,} of them have labels that the model lacks, and count as wrong.", file=results)
         if found.rejected:

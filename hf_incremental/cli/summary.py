@@ -1,7 +1,7 @@
 """What the command tells a person."""
 
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ from hf_incremental.evaluation.report.changes import row_counts
 from hf_incremental.evaluation.report.text import drift_lines
 from hf_incremental.evaluation.uncertainty import likely_range
 from hf_incremental.files.table import quoted
+from hf_incremental.label_counts import LabelCounts
 
 LISTED_ROWS = 10
 SHOWN_CHARACTERS = 70
@@ -33,6 +34,12 @@ def figure(measured: dict[str, Any]) -> tuple[str, str]:
     if "loss" in measured:
         return "Squared error", f"{measured['loss']:.4g} {rows}"
     return "Accuracy", f"{measured['accuracy']:.2%} {rows}" + (f", F1 {measured['f1']:.2%}" if "f1" in measured else "")
+
+
+def each_f1(counts: Mapping[str, LabelCounts]) -> str:
+    """The weakest labels first."""
+    parts = [f"{label!r} {one.f1:.1%}" for label, one in sorted(counts.items(), key=lambda item: item[1].f1)]
+    return ", ".join(parts[:LISTED_ROWS]) + f", and {len(parts) - LISTED_ROWS:,} more" * (len(parts) > LISTED_ROWS)
 
 
 def summary(history: Sequence[dict[str, Any]], ssfn: bool, output: Path, wrong: Iterable[dict[str, Any]] = ()) -> str:
@@ -68,6 +75,8 @@ def summary(history: Sequence[dict[str, Any]], ssfn: bool, output: Path, wrong: 
             before = measured.get(f"{group}_{key}_before")
             text += _likely(measured[f"{group}_{key}"], measured[f"{group}_rows"]) if key == "accuracy" else ""
             lines[f"{name}, {group}"] = text + ("" if before is None else f" ({before:.1%} before this task)")
+    if "f1" in measured and task.get("by_label"):
+        lines["F1 of each"] = each_f1({label: LabelCounts(*one) for label, one in task["by_label"].items()})
     if "rows" not in measured:
         lines["Evaluation"] = "not measured: --eval takes rows that were not trained on"
     elif not measured.keys() & {"old_rows", "new_rows"}:

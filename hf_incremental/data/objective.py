@@ -94,8 +94,13 @@ class Objective(ABC):
         self, predictions: Sequence[Any], targets: Sequence[Any], old: Collection[str] | None = None
     ) -> dict[str, Any]:
         """The metrics and the number of rows. Given the `old` labels, also for those and for the new ones."""
+        predictions = self.comparable(predictions, targets)
         apart = {} if old is None else self.old_and_new(predictions, targets, set(old))
         return self.metrics(predictions, targets) | {"rows": len(targets)} | apart
+
+    def comparable(self, predictions: Sequence[Any], targets: Sequence[Any]) -> Sequence[Any]:
+        """The predictions, without what the targets as a whole have no say on."""
+        return predictions
 
     def old_and_new(self, predictions: Sequence[Any], targets: Sequence[Any], old: set[str]) -> dict[str, float]:
         return {}
@@ -105,7 +110,7 @@ class Objective(ABC):
         return self.metrics(predictions, targets)[self.metric]
 
     def by_label(self, predictions: Sequence[Any], targets: Sequence[Any]) -> dict[str, LabelCounts]:
-        found, true = self._findings(predictions, targets)
+        found, true = self._findings(self.comparable(predictions, targets), targets)
         right = [ours & theirs for ours, theirs in zip(found, true, strict=True)]
         counts = [Counter(finding[0] for row in rows for finding in row) for rows in (true, found, right)]
         return {label: LabelCounts(*(one[label] for one in counts)) for label in sorted(counts[0] | counts[1])}

@@ -9,6 +9,7 @@ from torch import Tensor
 from hf_incremental.architecture import is_tagger
 from hf_incremental.config import IncrementalConfig
 from hf_incremental.data import Batch, DatasetInputs
+from hf_incremental.data.examples import Examples
 from hf_incremental.data.labels import namer, require_labels
 from hf_incremental.data.objective import Findings
 from hf_incremental.data.padding import IGNORED, spread, unpadded
@@ -16,13 +17,15 @@ from hf_incremental.errors import DataError
 from hf_incremental.strategies.alignment.growth import HeadGrowth, LabelCounts
 from hf_incremental.strategies.base import Strategy
 from hf_incremental.strategies.batch_norm.strategy import FrozenBatchNorm
+from hf_incremental.strategies.context import TaskContext
 from hf_incremental.strategies.distillation.tagging import TagDistillation
 from hf_incremental.strategies.fisher.strategy import FisherInformation
 from hf_incremental.strategies.replay.strategy import Replay
 from hf_incremental.tags import OUTSIDE, entities, entity_type
+from hf_incremental.tasks.entity_types import check_new_types
 from hf_incremental.tasks.f1 import F1Task, f1
 from hf_incremental.tasks.tokens import token_losses
-from hf_incremental.types import Model, Outputs
+from hf_incremental.types import DatasetLike, Model, Outputs
 
 
 class Tagging(F1Task):
@@ -45,6 +48,10 @@ class Tagging(F1Task):
         fisher = FisherInformation(self._substitute)
         learning = [HeadGrowth(), FrozenBatchNorm(), TagDistillation(entity_type), LabelCounts()]
         return [Replay(per_label=True), fisher, *learning, *self.regularisers(config, fisher)]
+
+    def training_examples(self, dataset: DatasetLike, context: TaskContext) -> Examples:
+        check_new_types(examples := super().training_examples(dataset, context), context)
+        return examples
 
     def targets(self, inputs: DatasetInputs, names: Sequence[str]) -> list[Any]:
         name, starts, found = namer(names), inputs.word_ids(), []
@@ -82,6 +89,15 @@ class Tagging(F1Task):
         """F1 is over whole entities, and accuracy over words."""
         hits = [ours == tag for row in zip(predictions, targets, strict=True) for ours, tag in _scored(*row)]
         return {"accuracy": sum(hits) / max(1, len(hits)), "f1": f1(*self._findings(predictions, targets))}
+
+    def comparable(self, predictions: Sequence[Any], targets: Sequence[Any]) -> Sequence[Any]:
+        """Rows that never tag a type call its entities "O", so finding those is no mistake."""
+        tagged = self.finding_types({tag for row in targets for tag in row if tag is not None})
+        outside = next((tag for tag in OUTSIDE if tag in tagged), None)
+        # Rows without any entity can only be meant to show false ones.
+        if outside is None or len(tagged) == 1:
+            return predictions
+        return [[tag if entity_type(tag) in tagged else outside for tag in row] for row in predictions]
 
     def _findings(self, predictions: Sequence[Any], targets: Sequence[Any]) -> tuple[list[Findings], list[Findings]]:
         rows = [_scored(*row) for row in zip(predictions, targets, strict=True)]

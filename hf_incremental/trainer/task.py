@@ -165,7 +165,9 @@ class Task:
         record = changes.record() | ({"labels_left": left} if (left := changes.remainders()) else {})
         if changes.corrected and self.task_type.has_labels:
             corrected = replace(changes.new.only(changes.corrected), names=self.task_type.names)
-            pairs = zip(corrected.predictions(self.context.inference), corrected.targets, strict=True)
+            given = [target for target in changes.given.targets if target is not None]
+            found = self.task_type.comparable(corrected.predictions(self.context.inference), given)
+            pairs = zip(found, corrected.targets, strict=True)
             is_wrong = (not self.task_type.is_right(ours, target) for ours, target in pairs)
             self.mistaken = [changes.positions[at] for at in compress(changes.corrected, is_wrong)]
             record["corrections_right"] = len(corrected) - len(self.mistaken)

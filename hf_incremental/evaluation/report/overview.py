@@ -71,7 +71,10 @@ def pooled_score(entry: Mapping[str, Any], number: int, own: Score | None) -> Ov
 
 
 def as_figures(counts: Mapping[str, LabelCounts]) -> dict[str, dict[str, float | None]]:
-    return {label: one._asdict() | {"precision": one.precision, "recall": one.recall} for label, one in counts.items()}
+    return {
+        label: one._asdict() | {"precision": one.precision, "recall": one.recall, "f1": one.f1}
+        for label, one in counts.items()
+    }
 
 
 def label_table(counts: Mapping[str, LabelCounts]) -> list[list[str]]:
