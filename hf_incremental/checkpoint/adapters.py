@@ -23,7 +23,7 @@ from hf_incremental.checkpoint.layout import (
     record_in,
 )
 from hf_incremental.checkpoint.locate import ORIGIN
-from hf_incremental.checkpoint.notes import note_on
+from hf_incremental.checkpoint.notes import noted_bases
 from hf_incremental.checkpoint.publish import current_version
 from hf_incremental.checkpoint.reporting import reported
 from hf_incremental.checkpoint.wrapping import restore_settings
@@ -144,7 +144,7 @@ class _Adapter:
         if not base:
             raise CheckpointError(f"The adapter {self._place} names no base model. Name one with `base_model`.")
         is_path = Path(base).exists() or Path(base).is_absolute()
-        if is_path and base != note_on(self.record.get(STATE_ID)).get("base"):
+        if is_path and base not in noted_bases(self.record.get(STATE_ID)):
             raise CheckpointError(
                 f"The adapter {self._place} names the local folder {base} as its base model, and was not saved here. "
                 "If that folder is the right one, name it with `base_model`."

@@ -17,16 +17,24 @@ from hf_incremental.checkpoint.layout import ADAPTER_CONFIG, STATE_ID, read_conf
 
 def note_adapter(folder: Path) -> None:
     base = read_json(folder / ADAPTER_CONFIG).get("base_model_name_or_path")
-    path = _path(read_config(folder).get(STATE_ID))
+    state_id = read_config(folder).get(STATE_ID)
+    # The same task on a copy of a base model gives the same id.
+    path, bases = _path(state_id), list(dict.fromkeys([*noted_bases(state_id), base]))
     # Without a note, loading asks for the folder or the base by name.
     with suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(json.dumps({"folder": str(folder.resolve()), "base": base}), encoding="utf-8")
+        path.write_text(json.dumps({"folder": str(folder.resolve()), "bases": bases}), encoding="utf-8")
 
 
 def note_on(state_id: str | None) -> dict[str, Any]:
-    """The `folder` and `base` of the adapter with this state id, if it was saved here."""
+    """The latest `folder` of the adapter with this state id, if it was saved here."""
     return read_json(_path(state_id)) if state_id else {}
+
+
+def noted_bases(state_id: str | None) -> list[str]:
+    note = note_on(state_id)
+    # Release 0.1.0 noted one.
+    return list(note.get("bases") or filter(None, [note.get("base")]))
 
 
 def _path(state_id: str | None) -> Path:

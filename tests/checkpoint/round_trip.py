@@ -15,7 +15,7 @@ import torch
 import transformers
 from datasets import Dataset
 
-from hf_incremental import IncrementalTrainer, load_adapter
+from hf_incremental import IncrementalConfig, IncrementalTrainer, load_adapter
 from hf_incremental.cli import learn, main
 from hf_incremental.data.labels import model_labels
 from tests import tiny
@@ -141,8 +141,11 @@ def by_script(case, model, topics, output):
     args = transformers.TrainingArguments(
         str(output), learning_rate=1e-2, num_train_epochs=1, save_strategy="no", disable_tqdm=True, use_cpu=True
     )
-    data = Dataset.from_list(rows(case.task, topics))
-    trainer = IncrementalTrainer(model, args, train_dataset=data, processing_class=tokenizer())
+    data, config = (
+        Dataset.from_list(rows(case.task, topics)),
+        IncrementalConfig(allow_forgetting=case.start == "classifier"),
+    )
+    trainer = IncrementalTrainer(model, args, train_dataset=data, processing_class=tokenizer(), incremental=config)
     trainer.train()
     trainer.save_model()
     return outputs(model)
@@ -154,12 +157,15 @@ def first_task(case, root):
     if case.route == "peft":
         auto, peft_task = TASKS[case.task]
         model = auto.from_pretrained(source)
-        # "all-linear" would adapt the heads of these. PEFT's default leaves an encoder-decoder's frozen.
-        layers = None if case.kind in (*ENCODER_DECODERS, "gpt2") else "all-linear"
+        # "all-linear" would adapt a tagger's head, and an encoder-decoder's, which this leaves frozen.
+        linear = [name for name, one in model.named_modules() if isinstance(one, torch.nn.Linear | transformers.Conv1D)]
+        is_known = case.kind not in ENCODER_DECODERS and peft_task != "TOKEN_CLS"
+        layers = "all-linear" if is_known else linear[:-1]
         settings = peft.LoraConfig(task_type=peft_task, r=2, target_modules=layers)
         found = by_script(case, peft.get_peft_model(model, settings), FIRST, output)
     else:
         method = ["--lora-rank", 2] if case.route == "lora" else ["--method", "finetune"]
+        method += ["--allow-forgetting"] * (case.start == "classifier" and not is_new_head)
         found = by_command(case, source, FIRST, output, ["--task", case.task, *method, *["--new-head"] * is_new_head])
     torch.save(found, output.with_suffix(".pt"))
 

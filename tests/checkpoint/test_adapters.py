@@ -86,6 +86,16 @@ def test_an_adapter_that_cannot_be_traced_is_no_fresh_start(saved, tmp_path):
     assert find_state(model, moved).labels == find_state(load_adapter(moved)).labels == FIRST
 
 
+def test_the_same_task_on_a_copy_of_the_base_leaves_the_first_adapter_loadable(base, tmp_path):
+    bases = {"first": base, "second": shutil.copytree(base, tmp_path / "copy")}
+    for name, folder in bases.items():
+        torch.manual_seed(0)
+        save_checkpoint(wrapped(folder), None, tmp_path / name)
+    first, second = (load_adapter(tmp_path / name) for name in bases)
+    assert find_state(first).id == find_state(second).id
+    assert [first.config.name_or_path, second.config.name_or_path] == list(map(str, bases.values()))
+
+
 def test_an_adapters_state_wins_over_its_bases(first_task, tmp_path):
     settings = lora()
     model = get_peft_model(tiny.load(first_task), settings)
