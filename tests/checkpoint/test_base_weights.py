@@ -69,7 +69,7 @@ def test_a_weight_that_the_user_has_unfrozen_is_saved(stock_model, learn):
 
 def test_batch_norm_statistics_are_saved(learn, tmp_path):
     model, processor = image_model("resnet")
-    model.save_pretrained(tmp_path / "base")
+    model.base_model.save_pretrained(tmp_path / "base")
     model = transformers.AutoModelForImageClassification.from_pretrained(tmp_path / "base")
     model = get_peft_model(model, LoraConfig(r=2, target_modules=["convolution"], modules_to_save=["classifier"]))
     loaded = load_adapter(learn(model, pictures(["red", "green"]), processing_class=processor))

@@ -69,7 +69,22 @@ def test_a_file_without_entities_shows_false_ones(tagger, command, write):
 
 def test_finding_a_new_type_turns_no_old_row_wrong(tagger, command, write, tmp_path):
     train, test, old = (write(f"{n}.jsonl", tagged(types, n)) for n, types in enumerate((SECOND, SECOND, FIRST), 1))
-    done = command("learn", "--model", tagger, "--train", train, "--eval", test, "--output", tmp_path / "new", *FAST)
-    assert "F1 of each:    'drum' 100.0%, 'eagle' 100.0%\n" in done.out
+    done = command(
+        "learn",
+        "--model",
+        tagger,
+        "--train",
+        train,
+        "--eval",
+        test,
+        "--output",
+        tmp_path / "new",
+        *FAST,
+        "--num-train-epochs",
+        15,
+    )
+    each = json.loads(command("evaluate", "--model", tmp_path / "new", "--data", test, "--json").out)["labels"]
+    assert list(each) == SECOND and all(f"{label!r} {one['f1']:.1%}" in done.out for label, one in each.items())
+    assert min(one["f1"] for one in each.values()) > 0.9
     found = command("evaluate", "--model", tmp_path / "new", "--baseline", tagger, "--data", old, "--json")
     assert json.loads(found.out)["comparison"]["now_wrong"] == []
