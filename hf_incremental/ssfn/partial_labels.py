@@ -37,6 +37,17 @@ def hidden_labels(whole: Statistics, unknown: Statistics) -> tuple[Tensor, Stati
     return loss > limit * unknown.rows / whole.rows, lenient, fits[1]
 
 
+def may_hide(features: Tensor, targets: Tensor, unknown: Tensor) -> Tensor:
+    """The same for rows at hand, of whose `targets` some are `unknown`."""
+    patterns, alike = unknown.unique(dim=1, return_inverse=True)
+    whole, found = Statistics.of(features, targets), torch.zeros(len(alike), dtype=torch.bool)
+    for index, rows in enumerate(patterns.T):
+        if _can_hide(int(rows.sum()), len(rows)) and not rows.all():
+            own = whole.leading(features.shape[1], (alike == index).nonzero()[:, 0].tolist())
+            found[alike == index] = hidden_labels(own, Statistics.of(features[rows]))[0]
+    return found
+
+
 def _separability(whole: Statistics, part: Statistics, ridge: float) -> Tensor:
     """The R² of telling whether an unseen row is of the `part`."""
     sums = replace(whole, labels=["part"], cross=part.total[None], moments=part.total.new_full((1, 2), part.rows))
@@ -44,7 +55,7 @@ def _separability(whole: Statistics, part: Statistics, ridge: float) -> Tensor:
     return (1 - fit.held_out / fit.variance).clamp(min=0)
 
 
-def can_hide(unknown: float, rows: float) -> bool:
+def _can_hide(unknown: float, rows: float) -> bool:
     """Whether `hidden_labels` could find any, with so many of the rows unknown."""
     return unknown > MIN_UNKNOWN_SHARE * rows
 
@@ -90,7 +101,7 @@ class Groups:
             alike[tuple(at for at, group in enumerate(self.groups) if label not in group.labels)].append(position)
         for lacking, positions in alike.items():
             parts = [self.groups[at].sums for at in lacking]
-            if can_hide(sum(part.rows for part in parts), whole.rows):
+            if _can_hide(sum(part.rows for part in parts), whole.rows):
                 unknown = reduce(Statistics.plus, parts)
                 is_hidden, used, fit = hidden_labels(whole.leading(len(unknown.total), positions), unknown)
                 share = used.moments[:, 0] / used.rows

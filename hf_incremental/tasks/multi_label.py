@@ -10,6 +10,7 @@ from torch.nn import functional
 from hf_incremental.data import Batch, DatasetInputs
 from hf_incremental.data.labels import namer, require_labels
 from hf_incremental.errors import DataError
+from hf_incremental.ssfn.partial_labels import UNKNOWN_WEIGHT, may_hide
 from hf_incremental.strategies.alignment.multi_label import MultiLabelAlignment
 from hf_incremental.strategies.alignment.strategy import Alignment
 from hf_incremental.strategies.base import Strategy
@@ -37,7 +38,7 @@ class MultiLabel(F1Task, SequenceTask):
     min_steps, epoch_range = 80, (2, 5)
 
     def _methods(self) -> tuple[list[Strategy], Alignment, Divergence]:
-        return [UnlabeledReplay(), RandomReplay()], MultiLabelAlignment(), sigmoid_divergence
+        return [UnlabeledReplay(), RandomReplay()], MultiLabelAlignment(may_hide, UNKNOWN_WEIGHT), sigmoid_divergence
 
     def targets(self, inputs: DatasetInputs, names: Sequence[str]) -> list[Any]:
         lists = as_lists(require_labels(inputs))

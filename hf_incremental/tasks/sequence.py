@@ -21,7 +21,7 @@ from hf_incremental.strategies.distillation.strategy import FeatureDistillation,
 from hf_incremental.strategies.fisher.strategy import FisherInformation
 from hf_incremental.strategies.replay.strategy import Replay
 from hf_incremental.tasks.head import HeadTask
-from hf_incremental.types import Model, Outputs
+from hf_incremental.types import DatasetLike, Model, Outputs, Processor
 
 _MODALITIES = ("Sequence", "Image", "Audio")
 
@@ -74,6 +74,11 @@ class SequenceTask(HeadTask):
             *([distillation[config.distill]] if config.distill in distillation else []),
             *self.regularisers(config, fisher),
         ]
+
+    def training_defaults(self, dataset: DatasetLike, processor: Processor) -> dict[str, float]:
+        """No head can read from a pretrained encoder how two texts relate, so it must learn that in many steps."""
+        is_pair = "text_pair" in dataset.column_names and not is_ssfn(self.model)
+        return {"per_device_train_batch_size": 8, "num_train_epochs": 4} if is_pair else {}
 
     def predictions(self, outputs: Outputs, batch: Batch) -> list[Any]:
         return self.answers(outputs["logits"].float().cpu())

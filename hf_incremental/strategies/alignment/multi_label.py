@@ -1,6 +1,7 @@
 """Alignment for a multi-label classifier, whose tasks may each be tagged for only their own labels."""
 
 from collections import Counter, defaultdict
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
@@ -10,8 +11,6 @@ from torch.nn import functional
 from hf_incremental.data import Batch
 from hf_incremental.data.sampling import sampled
 from hf_incremental.head import head_values
-from hf_incremental.ssfn.partial_labels import UNKNOWN_WEIGHT, can_hide, hidden_labels
-from hf_incremental.ssfn.statistics import Statistics
 from hf_incremental.strategies.alignment.growth import label_counts
 from hf_incremental.strategies.alignment.pooled import PooledAlignment
 from hf_incremental.strategies.alignment.refit import WeightedFeatures, logistic_head
@@ -30,6 +29,10 @@ class MultiLabelAlignment(PooledAlignment):
     little in the head's fit, and training keeps to what that fit makes of it."""
 
     settings = (*PooledAlignment.settings, "fully_tagged")
+
+    def __init__(self, may_hide: Callable[[Tensor, Tensor, Tensor], Tensor], unknown_weight: float) -> None:
+        """`may_hide` tells from features, targets and which of those are unknown, which labels apply unseen."""
+        self._hidden, self._unknown_weight = may_hide, unknown_weight
 
     def before_task(self, context: TaskContext) -> None:
         super().before_task(context)
@@ -53,7 +56,7 @@ class MultiLabelAlignment(PooledAlignment):
         is_rare = torch.tensor([shown[name] < MIN_SHOWING_ROWS for name in context.examples.names])
         self._unknown = unknown[:count] | (is_rare & context.is_old)
         if self._drawn:
-            self._drawn = replace(self._drawn, trust=_trust(unknown[count:], context))
+            self._drawn = replace(self._drawn, trust=self._trust(unknown[count:], context))
         super()._start(context)
 
     def _untagged(self, context: TaskContext) -> Tensor:
@@ -77,13 +80,10 @@ class MultiLabelAlignment(PooledAlignment):
         if self._drawn:
             features = torch.cat([features, self._drawn.features[:drawn]])
             targets = torch.cat([targets, self._drawn.targets[:drawn].round()])
-        patterns, alike = unknown[[*real, *range(count, count + drawn)]].unique(dim=1, return_inverse=True)
-        whole, found = Statistics.of(features, targets), torch.zeros(len(alike), dtype=torch.bool)
-        for index, rows in enumerate(patterns.T):
-            if can_hide(int(rows.sum()), len(rows)) and not rows.all():
-                own = whole.leading(features.shape[1], (alike == index).nonzero()[:, 0].tolist())
-                found[alike == index] = hidden_labels(own, Statistics.of(features[rows]))[0]
-        return found
+        return self._hidden(features, targets, unknown[[*real, *range(count, count + drawn)]])
+
+    def _trust(self, unknown: Tensor, context: TaskContext) -> Tensor:
+        return torch.where(unknown & ~context.is_old, self._unknown_weight, 1.0)
 
     def _targets(self, context: TaskContext, positions: list[int]) -> Tensor:
         previous = self._previous(context, context.initial_features[positions])
@@ -92,7 +92,7 @@ class MultiLabelAlignment(PooledAlignment):
     def _examples(
         self, context: TaskContext, positions: list[int], features: Tensor, weights: Tensor
     ) -> WeightedFeatures:
-        trust = _trust(self._unknown[positions], context)
+        trust = self._trust(self._unknown[positions], context)
         return replace(super()._examples(context, positions, features, weights), trust=trust)
 
     def _previous(self, context: TaskContext, features: Tensor) -> Tensor:
@@ -110,7 +110,3 @@ class MultiLabelAlignment(PooledAlignment):
 
     def _counts(self, context: TaskContext) -> Tensor:
         return label_counts(context)
-
-
-def _trust(unknown: Tensor, context: TaskContext) -> Tensor:
-    return torch.where(unknown & ~context.is_old, UNKNOWN_WEIGHT, 1.0)
