@@ -4,13 +4,16 @@ READY := .venv/.ready
 PEERS := .venv-peers
 LOWEST := .venv-lowest
 
-.PHONY: demo test test-lowest test-matrix test-gpu benchmark benchmark-accuracy benchmark-chat benchmark-gpu lint
+.PHONY: demo test test-accuracy test-lowest test-matrix test-gpu benchmark benchmark-accuracy benchmark-chat benchmark-gpu lint
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py
 
 test: $(READY)
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 4
+
+test-accuracy: $(READY)
+	PYTHONPATH=benchmarks $(BIN)/python -m accuracy.quick
 
 test-lowest: $(LOWEST)/.ready
 	$(LOWEST)/bin/python -m pytest -q -n auto --maxprocesses 4

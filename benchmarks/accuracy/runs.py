@@ -37,7 +37,9 @@ def learn(model: object, rows: pd.DataFrame, output: Path, *flags: object) -> No
     """One task, through the command."""
     as_dataset(rows).to_parquet(file := output.with_name("task.parquet"))
     with contextlib.redirect_stdout(sys.stderr):
-        if cli.main(list(map(str, ["learn", "--model", model, "--train", file, "--output", output, *flags]))):
+        if cli.main(
+            list(map(str, ["learn", "--model", model, "--train", file, "--output", output, *flags, "--disable-tqdm"]))
+        ):
             raise SystemExit(1)
 
 

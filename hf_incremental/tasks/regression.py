@@ -32,7 +32,7 @@ class Regression(SequenceTask):
     file_target = "regression"
     decoder = "numbers"
     has_labels = False
-    batch_size, min_steps, epoch_range = 16, 100, (3, 10)
+    batch_size, min_steps, epoch_range = 16, 100, (3, 6)
 
     @classmethod
     def matches(cls, model: Model) -> bool:
