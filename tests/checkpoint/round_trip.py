@@ -185,7 +185,13 @@ def second_task(case, root):
     found = (
         by_script(case, model, SECOND, output)
         if case.route == "peft"
-        else by_command(case, source, SECOND, output, ["--seed", 7])
+        else by_command(
+            case,
+            source,
+            SECOND,
+            output,
+            ["--seed", 7, *["--allow-forgetting"] * (case.start == "classifier" and case.task == "classification")],
+        )
     )
     torch.save(found, output.with_suffix(".pt"))
 
