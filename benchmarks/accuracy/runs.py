@@ -38,7 +38,7 @@ def learn(model: object, rows: pd.DataFrame, output: Path, *flags: object) -> No
     as_dataset(rows).to_parquet(file := output.with_name("task.parquet"))
     with contextlib.redirect_stdout(sys.stderr):
         if cli.main(
-            list(map(str, ["learn", "--model", model, "--train", file, "--output", output, *flags, "--disable-tqdm"]))
+            list(map(str, ["learn", "--model", model, "--train", file, "--output", output, *flags, "--disable-tqdm=1"]))
         ):
             raise SystemExit(1)
 
