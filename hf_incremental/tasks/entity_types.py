@@ -1,4 +1,4 @@
-"""Question a tagger's new entity type that looks like one it has."""
+"""How a task's entity types stand to those that the tagger has."""
 
 import logging
 from collections import Counter, defaultdict
@@ -14,6 +14,14 @@ SAMPLE_ROWS, MIN_WORDS = 128, 10
 # A tagger misses many entities outside its own domain, so a name that also matches needs less.
 SHARE, SHARE_IF_NAMED_ALIKE = 0.6, 0.3
 SHARED_LETTERS = 3
+
+
+def unprotected_types(context: TaskContext) -> set[str]:
+    """Those that the model has learned, and of which neither the task nor a stored row has a tagged example."""
+    stored = {tag for record in context.replayed if record["task"] for tag in record["label"] if tag}
+    return set(map(entity_type, context.learned)).difference(
+        OUTSIDE, map(entity_type, stored | context.examples.labels())
+    )
 
 
 def check_new_types(examples: Examples, context: TaskContext) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from hf_incremental.architecture import is_ssfn
-from hf_incremental.data import DatasetInputs, ListedInputs
+from hf_incremental.data import DatasetInputs, Inference, ListedInputs
 from hf_incremental.data.changes import Changes, present_targets
 from hf_incremental.data.examples import Examples
 from hf_incremental.data.labels import has_labels, in_order, labels_after, model_labels
@@ -97,11 +97,14 @@ class HeadTask(TaskType):
             has = "An SSFN head keeps all that it needs" if is_ssfn(self.model) else "The model has learned nothing yet"
             raise IncrementalError(f"{has}, so unlabelled inputs are of no use. Leave them out.")
         inputs = self.inputs(Spool(dataset, MAX_UNLABELED) if is_stream(dataset) else dataset, context.processor)
-        given = Examples(self, inputs, [()] * len(inputs), []).only(sampled(len(inputs), MAX_UNLABELED))
-        found = given.self_labelled(context.inference)
+        found = self.guesses(inputs, sampled(len(inputs), MAX_UNLABELED), context.inference)
         # An output that has not been trained may win by chance.
         found.targets = [self.within(target, set(context.learned)) for target in found.targets]
         return found.only([at for at, target in enumerate(found.targets) if target is not None])
+
+    def guesses(self, inputs: DatasetInputs, positions: list[int], inference: Inference) -> Examples:
+        """Some of the inputs, with the model's own predictions as their targets."""
+        return Examples(self, inputs, [()] * len(inputs), []).only(positions).self_labelled(inference)
 
     def evaluation_examples(self, dataset: DatasetLike, context: TaskContext) -> Examples | None:
         inputs, names = self.inputs(dataset, context.processor), context.examples.names

@@ -8,21 +8,24 @@ from torch import Tensor
 
 from hf_incremental.architecture import is_tagger
 from hf_incremental.config import IncrementalConfig
-from hf_incremental.data import Batch, DatasetInputs
+from hf_incremental.data import Batch, DatasetInputs, Inference
 from hf_incremental.data.examples import Examples
 from hf_incremental.data.labels import namer, require_labels
 from hf_incremental.data.objective import Findings
 from hf_incremental.data.padding import IGNORED, spread, unpadded
 from hf_incremental.errors import DataError
 from hf_incremental.strategies.alignment.growth import HeadGrowth, LabelCounts
+from hf_incremental.strategies.alignment.new_tags import NewTagOutputs, like_new_tags
 from hf_incremental.strategies.base import Strategy
 from hf_incremental.strategies.batch_norm.strategy import FrozenBatchNorm
 from hf_incremental.strategies.context import TaskContext
 from hf_incremental.strategies.distillation.tagging import TagDistillation
 from hf_incremental.strategies.fisher.strategy import FisherInformation
+from hf_incremental.strategies.pseudo_rehearsal.tagging import TagRehearsal
+from hf_incremental.strategies.pseudo_rehearsal.unlabeled import UnlabeledReplay
 from hf_incremental.strategies.replay.strategy import Replay
 from hf_incremental.tags import OUTSIDE, entities, entity_type
-from hf_incremental.tasks.entity_types import check_new_types
+from hf_incremental.tasks.entity_types import check_new_types, unprotected_types
 from hf_incremental.tasks.f1 import F1Task, f1
 from hf_incremental.tasks.tokens import token_losses
 from hf_incremental.types import DatasetLike, Model, Outputs
@@ -46,12 +49,27 @@ class Tagging(F1Task):
 
     def strategies(self, config: IncrementalConfig) -> list[Strategy]:
         fisher = FisherInformation(self._substitute)
-        learning = [HeadGrowth(), FrozenBatchNorm(), TagDistillation(entity_type), LabelCounts()]
-        return [Replay(per_label=True), fisher, *learning, *self.regularisers(config, fisher)]
+        learning = [HeadGrowth(), FrozenBatchNorm(), TagDistillation(entity_type)]
+        rehearsal = TagRehearsal(entity_type, unprotected_types)
+        learning += [rehearsal, NewTagOutputs(unprotected_types, rehearsal.examples), LabelCounts()]
+        return [
+            Replay(per_label=True),
+            UnlabeledReplay(like_new_tags),
+            fisher,
+            *learning,
+            *self.regularisers(config, fisher),
+        ]
 
     def training_examples(self, dataset: DatasetLike, context: TaskContext) -> Examples:
         check_new_types(examples := super().training_examples(dataset, context), context)
         return examples
+
+    def guesses(self, inputs: DatasetInputs, positions: list[int], inference: Inference) -> Examples:
+        """Only a word's first token has had a tag to learn."""
+        found, starts = super().guesses(inputs, positions, inference), inputs.word_ids()
+        for tags, words in zip(found.targets, [starts[at] for at in positions], strict=True) if starts else ():
+            tags[:] = [None if word is None else tag for tag, word in zip(tags, words, strict=True)]
+        return found
 
     def targets(self, inputs: DatasetInputs, names: Sequence[str]) -> list[Any]:
         name, starts, found = namer(names), inputs.word_ids(), []
