@@ -57,7 +57,7 @@ class IncrementalConfig:
 
     Args:
         replay, replay_per_label, replay_rows, fdr_fraction, border_top_k: Which examples are stored, and how many.
-        generated_rows: How many examples a language model without stored ones samples from itself.
+        generated_rows: How many examples a language model or tagger without stored ones generates.
         max_length: The length limit of a language model's examples, which later tasks keep.
         protect, shutoff_mode, shutoff_share, alpha, ewc_lambda: How important weights are held in place.
         max_forgetting: The limit that this protection adapts to.
@@ -96,7 +96,7 @@ class IncrementalConfig:
     )
     generated_rows: int | None = _option(
         None,
-        "Rows that a chat model, or a language model without stored rows, samples from itself, to replay. By default "
+        "Rows that a chat model, or a language model or tagger without stored rows, generates to replay. By default "
         "they follow the size of the task. 0 turns this off.",
     )
     fdr_fraction: float | None = _option(
