@@ -95,7 +95,7 @@ def test_unlabelled_requests_keep_what_the_model_would_not_think_of(train, tmp_p
 
 def test_unlabelled_inputs_are_refused_where_they_would_be_ignored(make_trainer):
     trainer = make_trainer(tiny.classifier(), tiny.rows(tiny.FIRST), trainer_kwargs={"unlabeled_dataset": ["a"]})
-    with pytest.raises(IncrementalError, match="Only a chat model"):
+    with pytest.raises(IncrementalError, match="learned nothing yet"):
         trainer.train()
 
 

@@ -236,7 +236,7 @@ def test_other_adapters_merge_too(settings):
 
 def test_a_merged_classifier_keeps_its_labels(stock_model, make_trainer):
     model = peft.get_peft_model(tiny.load(stock_model), peft.LoraConfig(task_type="SEQ_CLS", r=2))
-    make_trainer(model, tiny.rows(SECOND)).train()
+    make_trainer(model, tiny.rows(SECOND), trainer_kwargs={"unlabeled_dataset": tiny.rows(FIRST)["text"]}).train()
     make_trainer(model := model.merge_and_unload(), tiny.rows(tiny.THIRD)).train()
     assert len(attached(model).tasks) == 2
     assert tiny.accuracy(model, FIRST + SECOND + tiny.THIRD) > 0.9

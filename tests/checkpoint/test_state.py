@@ -108,7 +108,9 @@ def test_a_lost_state_is_an_error_until_the_user_waives_it(make_trainer, folder)
     shutil.rmtree(folder / "incremental")
     with pytest.raises(CheckpointError, match="needs its incremental state"):
         make_trainer(tiny.load(folder), None)
-    trainer = make_trainer(tiny.load(folder), tiny.rows(SECOND), trainer_kwargs={"incremental_state": "none"})
+    trainer = make_trainer(
+        tiny.load(folder), tiny.rows(SECOND), {"allow_forgetting": True}, trainer_kwargs={"incremental_state": "none"}
+    )
     trainer.train()
     assert [task["labels_added"] for task in trainer.history] == [SECOND]
 

@@ -125,6 +125,7 @@ def test_prepare_changes_no_weight_and_keeps_every_label(command, write, stock_m
     assert manifest(tmp_path / "ready")["tasks"][0]["replay_rows"] == 10 * len(old_rows or ())
     assert (tmp_path / "ready" / "incremental" / "importance.safetensors").exists()
     flags = ["--train", write("new.csv", tiny.rows(SECOND)), "--output", tmp_path / "out", "--protect", "shutoff"]
+    flags += ["--allow-forgetting"] * (old_rows != FIRST)
     assert command("learn", "--model", tmp_path / "ready", *flags).status == 0
     assert tiny.accuracy(tiny.load(tmp_path / "out"), FIRST + SECOND) > 0.9
 

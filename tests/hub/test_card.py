@@ -31,7 +31,9 @@ def card_of(repo):
 def test_the_card_describes_the_checkpoint(hub, learn, stock_model):
     files = {path.name: path.read_bytes() for path in stock_model.iterdir() if path.is_file()}
     hub.create("ann/base", private=False).commit(files)
-    learn("ann/base").push_to_hub(license="mit", tags="mine", dataset_tags=["ann/rows"], model_name="unused")
+    learn("ann/base", config={"allow_forgetting": True}).push_to_hub(
+        license="mit", tags="mine", dataset_tags=["ann/rows"], model_name="unused"
+    )
     card = card_of(hub.repos["ann/intents"])
     assert card.data.to_dict() == {
         "base_model": "ann/base",

@@ -73,7 +73,7 @@ def test_a_stock_models_repository_takes_only_its_own_continuation(hub, learn, p
     files = {path.name: path.read_bytes() for path in stock_model.iterdir() if path.is_file()}
     repo.commit(files | {"pytorch_model.bin": b"old weights", "LICENSE": b"mine"})
     assert "not continued from" in push().err
-    learn("ann/intents").push_to_hub()
+    learn("ann/intents", config={"allow_forgetting": True}).push_to_hub()
     assert "pytorch_model.bin" not in repo.files("task-1") and repo.files()["LICENSE"] == b"mine"
 
 

@@ -93,7 +93,7 @@ def test_model_inversion_keeps_the_labels_of_a_model_without_a_state(monkeypatch
     found = []
     for _ in range(2):
         attach(model := copy.deepcopy(first(0)), None)
-        found.append(hard.accuracy(train(model, hard.rows(NEW), {}), OLD))
+        found.append(hard.accuracy(train(model, hard.rows(NEW), {"allow_forgetting": True}), OLD))
         monkeypatch.setattr(ModelInversion, "_invert", lambda *_: None)
         monkeypatch.setattr(LabelStatistics, "drift_compensated", lambda statistics, *_: statistics)
     assert found[0] > found[1] + 0.4
@@ -103,7 +103,9 @@ def test_random_replay_holds_a_regression_without_a_state(make_trainer, monkeypa
     start, found = tiny.classifier(num_labels=1), []
     make_trainer(start, as_stock(start, scored(tiny.FIRST)), cls=Trainer, num_train_epochs=20).train()
     for _ in range(2):
-        make_trainer(model := copy.deepcopy(start), scored(["drum"]), num_train_epochs=8).train()
+        make_trainer(
+            model := copy.deepcopy(start), scored(["drum"]), {"allow_forgetting": True}, num_train_epochs=8
+        ).train()
         found.append(metrics_of(model, scored(tiny.FIRST, 1))["loss"])
         monkeypatch.setattr(RandomReplay, "before_task", lambda *_: None)
     assert found[0] < found[1] / 2

@@ -79,7 +79,7 @@ def test_an_interrupted_task_can_be_saved(make_trainer, first_task, tmp_path):
 def test_shutoff_without_a_state_holds_what_the_models_own_predictions_need(make_trainer, stock_model):
     model, config = tiny.load(stock_model), {"protect": "shutoff", "shutoff_mode": "hard", "shutoff_share": 0.8}
     before = tiny.weights(model.bert.encoder)
-    make_trainer(model, tiny.rows(SECOND), config).train()
+    make_trainer(model, tiny.rows(SECOND), config | {"allow_forgetting": True}).train()
     moved = torch.cat([(value != before[name]).flatten() for name, value in model.bert.encoder.state_dict().items()])
     assert 0.05 < moved.float().mean() < 0.3
 

@@ -114,7 +114,7 @@ def test_a_stock_classifier_keeps_its_labels_without_any_old_rows(make_trainer, 
     model = tiny.load(stock_model, **({"id2label": {i: f"LABEL_{i}" for i in range(3)}} if placeholders else {}))
     old = tiny.rows(FIRST, seed=5)
     before = tiny.logits(model, old).argmax(1)
-    trainer = make_trainer(model, tiny.rows(SECOND), learning_rate=1e-3)
+    trainer = make_trainer(model, tiny.rows(SECOND), {"allow_forgetting": True}, learning_rate=1e-3)
     trainer.train()
     assert trainer.history[0]["labels_added"] == SECOND
     assert (tiny.logits(model, old).argmax(1) == before).float().mean() > 0.8
@@ -234,7 +234,7 @@ def test_outputs_that_were_never_trained_do_not_count_as_learned(make_trainer, s
     grown = tiny.load(stock_model)
     add_labels(grown, SECOND)
     for model in (grown, tiny.classifier("gpt2", id2label=dict(enumerate(SECOND)))):
-        trainer = make_trainer(model, tiny.rows(SECOND))
+        trainer = make_trainer(model, tiny.rows(SECOND), {"allow_forgetting": True})
         trainer.evaluate(tiny.rows(SECOND))
         trainer.train()
         assert trainer.history[0]["labels_added"] == SECOND
@@ -255,7 +255,7 @@ def test_lightly_trained_stock_classifiers_keep_their_labels(make_trainer, kind,
         model, tiny.tokenized(tiny.rows(old)).class_encode_column("label"), cls=Trainer, num_train_epochs=epochs
     ).train()
     before = tiny.accuracy(model, old)
-    make_trainer(model, tiny.rows(THIRD), learning_rate=3e-4).train()
+    make_trainer(model, tiny.rows(THIRD), {"allow_forgetting": True}, learning_rate=3e-4).train()
     assert before > 0.8
     assert tiny.accuracy(model, old) > before - 0.15
     assert tiny.accuracy(model, THIRD) > 0.7

@@ -102,10 +102,12 @@ class MultiLabelAlignment(PooledAlignment):
         """One Gaussian is too coarse for labels, so they have it only for want of replay examples."""
         return not context.replayed
 
-    def _fit(self, context: TaskContext, examples: WeightedFeatures, seen: LabelStatistics) -> tuple[Tensor, Tensor]:
+    def _reweighted(self, context: TaskContext, examples: WeightedFeatures) -> WeightedFeatures:
         is_listed = examples.targets == 1
         weights = (1 + ENOUGH_ROWS / self._counts(context).clamp(min=MIN_SHOWING_ROWS)).where(is_listed, 1)
-        examples = replace(examples, trust=examples.trust * weights)
+        return replace(examples, trust=examples.trust * weights)
+
+    def _fit(self, context: TaskContext, examples: WeightedFeatures, seen: LabelStatistics) -> tuple[Tensor, Tensor]:
         return logistic_head(examples, *head_values(context.model), seen)
 
     def _counts(self, context: TaskContext) -> Tensor:

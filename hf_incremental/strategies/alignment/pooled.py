@@ -46,6 +46,10 @@ class PooledAlignment(Alignment, ABC):
     def _draws_features(self, context: TaskContext) -> bool:
         return True
 
+    def _reweighted(self, context: TaskContext, examples: WeightedFeatures) -> WeightedFeatures:
+        """For a fit that no loss of the user's has a say in."""
+        return examples
+
     def _stored(self, context: TaskContext) -> LabelStatistics:
         if self._earlier is None:
             found = {key.removeprefix(POOLED): one for key, one in context.statistics.items() if key.startswith(POOLED)}
@@ -137,7 +141,7 @@ class PooledAlignment(Alignment, ABC):
         weights, used = torch.tensor([new / len(fresh)] * len(fresh) + stored), [positions[at] for at in places]
         examples = self._examples(context, used, features[places], weights)
         examples = examples + drawn if drawn else examples
-        head = self._fit(context, examples, seen)
+        head = self._fit(context, examples if own_loss else self._reweighted(context, examples), seen)
         origins = functional.pad(torch.tensor(used), (0, len(examples.weights) - len(used)), value=-1)
         self._set_head(context, *(descended_head(examples, origins, *head, seen, own_loss) if own_loss else head), seen)
 

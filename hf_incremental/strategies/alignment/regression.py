@@ -38,14 +38,15 @@ class RegressionAlignment(PooledAlignment):
                     parameter.grad.mul_(0 if parameter in head else 1 / self.loss_unit)
 
     def _start(self, context: TaskContext) -> None:
+        """A trained head stays. Refitted to the new targets, it would magnify every drift of the old examples."""
         if context.has_old or not context.config.realign_head:
-            return super()._start(context)
+            return
         some = sampled(len(context.new), CHUNK_ROWS)
         features, targets = context.initial_features[some], self._targets(context, some)
         direction = functional.normalize((targets - targets.mean(0)).T @ (features - features.mean(0)), eps=1e-30)
         weight = FIRST_NORM * targets.std(0, correction=0)[:, None] * direction
         self.previous_head = weight, targets.mean(0) - weight @ features.mean(0)
-        return self._set_head(context, *self.previous_head, self.seen)
+        self._set_head(context, *self.previous_head, self.seen)
 
     def _previous(self, context: TaskContext, features: Tensor) -> Tensor:
         return functional.linear(features, *self.previous_head)
