@@ -126,7 +126,7 @@ def own_loss_and_ewc(place):
 def without_a_state(place):
     model = tiny.classifier(id2label=dict(enumerate(FIRST)), **NO_DROPOUT)
     place.trainer(model, as_stock(model, tiny.rows(FIRST, 8)), cls=Trainer, num_train_epochs=4).train()
-    place.trainer(model, tiny.rows(SECOND, 5)).train()
+    place.trainer(model, tiny.rows(SECOND, 5), {"allow_forgetting": True}).train()
     return outcome(model)
 
 

@@ -19,9 +19,6 @@ from hf_incremental.strategies.context import TaskContext
 
 MIN_SHOWING_ROWS = 5
 COMPARED_ROWS = 4096
-# Unseen examples of a label score lower than those it was fitted to, and more so the fewer it has. With so many, each
-# of them counts twice in the head's fit.
-ENOUGH_ROWS = 300
 
 
 class MultiLabelAlignment(PooledAlignment):
@@ -103,8 +100,10 @@ class MultiLabelAlignment(PooledAlignment):
         return not context.replayed
 
     def _reweighted(self, context: TaskContext, examples: WeightedFeatures) -> WeightedFeatures:
-        is_listed = examples.targets == 1
-        weights = (1 + ENOUGH_ROWS / self._counts(context).clamp(min=MIN_SHOWING_ROWS)).where(is_listed, 1)
+        """Unseen examples of a label score lower than those it was fitted to, the more so the more features there are
+        for each of them."""
+        is_listed, width = examples.targets == 1, examples.features.shape[1]
+        weights = (1 + width / self._counts(context).clamp(min=MIN_SHOWING_ROWS)).where(is_listed, 1)
         return replace(examples, trust=examples.trust * weights)
 
     def _fit(self, context: TaskContext, examples: WeightedFeatures, seen: LabelStatistics) -> tuple[Tensor, Tensor]:

@@ -1,15 +1,19 @@
 """Inputs that the model sees in use stand in for its old examples, under the labels that it gives them."""
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
 
+from hf_incremental.architecture import unwrapped
 from hf_incremental.data.examples import Examples
 from hf_incremental.data.inputs import Record
+from hf_incremental.data.padding import MASK, Batch
 from hf_incremental.data.sampling import sampled, shuffled
 from hf_incremental.data.stored import table_of
 from hf_incremental.errors import IncrementalError
+from hf_incremental.head import head_inputs
 from hf_incremental.state import State
 from hf_incremental.strategies.alignment.statistics import LabelStatistics
 from hf_incremental.strategies.base import Strategy
@@ -77,15 +81,28 @@ def like_new_labels(context: TaskContext, guessed: Examples) -> Tensor:
     found = torch.zeros(len(guessed), dtype=torch.bool)
     for part in torch.arange(len(guessed)).tensor_split(-(-len(guessed) // COMPARED_ROWS)) if added else ():
         both = new.then(guessed.only(part.tolist()))
-        # The head does not have the new labels yet.
-        both.names = context.task_type.names
-        features = both.features_and_losses(context.inference, "Computing features").features
+        features = torch.stack(
+            context.inference.map(both.inputs, partial(_early_features, context), "Screening inputs")
+        )
         targets = torch.tensor([[target == label for label in added] for target in both.targets])
         scores = left_out_scores(features, targets)
         # In units of each label's quartile, since labels with few examples score lower.
         scores = (scores / scores.where(targets, torch.nan).nanquantile(0.25, 0).clamp(min=0.05)).amax(1)[len(new) :]
         found[part[scores.argsort(descending=True)[: round(int((scores >= 1).sum()) / 0.75)]]] = True
     return found
+
+
+def _early_features(context: TaskContext, batch: Batch) -> Tensor:
+    """A trained encoder's last layers keep little but what its labels need, so texts are compared earlier."""
+    model, task = context.model, context.task_type
+    is_stock = type(unwrapped(model)).__module__.startswith("transformers.")
+    if not is_stock or MASK not in batch or "input_ids" not in batch:
+        return task.features(model, batch).float().cpu()
+    with head_inputs(model) as seen:
+        states = model(**batch, output_hidden_states=True).get("hidden_states")
+    if not states or (early := states[len(states) // 3]).shape[:2] != batch[MASK].shape:
+        return task.pooled(seen[0], batch).float().cpu()
+    return ((early.float() * batch[MASK][..., None]).sum(1) / batch[MASK].sum(1, keepdim=True)).cpu()
 
 
 def left_out_scores(features: Tensor, targets: Tensor) -> Tensor:
