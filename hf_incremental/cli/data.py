@@ -2,7 +2,9 @@
 
 import argparse
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import datasets
@@ -14,6 +16,7 @@ from hf_incremental.cli.summary import tell
 from hf_incremental.data.chat_template import has_template
 from hf_incremental.errors import DataError
 from hf_incremental.files import ReadOptions, read_examples, stream_inputs
+from hf_incremental.files.running_text import SUFFIXES
 from hf_incremental.files.table import Item
 from hf_incremental.serving.predictor import CHUNK_ROWS
 from hf_incremental.serving.runtime import Description
@@ -46,10 +49,14 @@ def read_rows(
 
 
 def read_unlabeled(arguments: argparse.Namespace, model: Model, processor: Processor) -> DatasetLike | None:
-    """The flags that name columns are for the labelled rows."""
+    """Its columns are named as the labelled rows' are, unless it is plain text or a chat model's."""
     if not arguments.unlabeled:
         return None
     options, target = ReadOptions(encoding=arguments.encoding), task_type(model).file_target
+    if Path(arguments.unlabeled).suffix.lower() not in SUFFIXES and (
+        task_type(model).has_head or not has_template(processor)
+    ):
+        options = replace(options, text_column=arguments.text_column, text_pair_column=arguments.text_pair_column)
     if task_type(model).has_head:
         examples = read_examples(arguments.unlabeled, options, target=target, labelled=False)
         tell(examples.notes)

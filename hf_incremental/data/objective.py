@@ -109,6 +109,10 @@ class Objective(ABC):
         """The `metric`, as far as these labels go."""
         return self.metrics(predictions, targets)[self.metric]
 
+    def loss_scale(self, loss: float, targets: Sequence[Any]) -> float:
+        """What a rise from this `loss` is a fraction of."""
+        return loss
+
     def by_label(self, predictions: Sequence[Any], targets: Sequence[Any]) -> dict[str, LabelCounts]:
         found, true = self._findings(self.comparable(predictions, targets), targets)
         right = [ours & theirs for ours, theirs in zip(found, true, strict=True)]

@@ -71,7 +71,11 @@ class HeldOutSet:
             sum(size * self.score(found, task) for task, size in sizes.items()) / sum(sizes.values())
             for found in (self.before, predictions)
         )
-        return before - after if self.examples.task_type.metric != "loss" else (after - before) / max(before, 1e-12)
+        if self.examples.task_type.metric != "loss":
+            return before - after
+        targets = [self.examples.targets[at] for task in sizes for at in self.groups[task][0]]
+        scale = self.examples.task_type.loss_scale(before, targets)
+        return (after - before) / scale if scale > 0 else None
 
     def margin(self, predictions: Sequence[Any], before_task: int) -> float:
         """The uncertainty of a classifier's `forgotten`."""

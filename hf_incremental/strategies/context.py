@@ -105,6 +105,16 @@ class TaskContext:
         return self.changes.earlier if self.changes else self.previous.ledger if self.previous else Ledger()
 
     @property
+    def has_ledger(self) -> bool:
+        """Whether an earlier task has had labelled rows."""
+        return bool(len(self.ledger) or self.ledger.unlisted)
+
+    @property
+    def has_unlabeled(self) -> bool:
+        """Whether the examples of task 0 are real inputs, and not generated ones."""
+        return any("rows_unlabeled" in task for task in (self.record, *(self.previous.tasks if self.previous else ())))
+
+    @property
     def step_rows(self) -> int:
         """The examples in one step of the optimizer, over all processes."""
         return self.args.train_batch_size * self.args.gradient_accumulation_steps * self.args.world_size

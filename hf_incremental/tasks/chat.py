@@ -9,6 +9,7 @@ from hf_incremental.data.chat_template import ChatTemplate
 from hf_incremental.data.decoding import Transcript
 from hf_incremental.data.encoding import max_tokens
 from hf_incremental.data.examples import Examples
+from hf_incremental.errors import IncrementalError
 from hf_incremental.strategies.base import Strategy
 from hf_incremental.strategies.context import TaskContext
 from hf_incremental.strategies.distillation.language import TokenDistillation
@@ -34,7 +35,7 @@ def was_chat(context: TaskContext) -> bool:
 class Chat(LanguageTask):
     """List it before the language model's own task type."""
 
-    # Beside the conversations, shut-off costs more of the new task than it keeps.
+    # The conversations do the protecting.
     protects_weights = False
 
     def __init__(self, plain: LanguageTask, context: TaskContext, write: Writer) -> None:
@@ -58,4 +59,6 @@ class Chat(LanguageTask):
         ]
 
     def old_examples(self, dataset: DatasetLike | None, context: TaskContext) -> Examples:
+        if context.unlabeled is not None:
+            raise IncrementalError("A chat model stores no unlabelled requests. Give them to each task instead.")
         return self._listed([], context.processor) if dataset is None else self.training_examples(dataset, context)

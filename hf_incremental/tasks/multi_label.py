@@ -16,7 +16,7 @@ from hf_incremental.strategies.alignment.strategy import Alignment
 from hf_incremental.strategies.base import Strategy
 from hf_incremental.strategies.distillation.losses import Divergence, sigmoid_divergence
 from hf_incremental.strategies.pseudo_rehearsal.strategy import RandomReplay
-from hf_incremental.strategies.pseudo_rehearsal.unlabeled import UnlabeledReplay
+from hf_incremental.strategies.pseudo_rehearsal.unlabeled import UnlabeledReplay, like_new_rows
 from hf_incremental.tasks.f1 import F1Task, f1
 from hf_incremental.tasks.sequence import SequenceTask, as_lists
 from hf_incremental.types import Outputs
@@ -38,7 +38,11 @@ class MultiLabel(F1Task, SequenceTask):
     min_steps, epoch_range = 80, (2, 5)
 
     def _methods(self) -> tuple[list[Strategy], Alignment, Divergence]:
-        return [UnlabeledReplay(), RandomReplay()], MultiLabelAlignment(may_hide, UNKNOWN_WEIGHT), sigmoid_divergence
+        return (
+            [UnlabeledReplay(like_new_rows), RandomReplay()],
+            MultiLabelAlignment(may_hide, UNKNOWN_WEIGHT),
+            sigmoid_divergence,
+        )
 
     def targets(self, inputs: DatasetInputs, names: Sequence[str]) -> list[Any]:
         lists = as_lists(require_labels(inputs))

@@ -21,9 +21,11 @@ from hf_incremental.strategies.base import Strategy
 from hf_incremental.strategies.context import TaskContext
 from hf_incremental.strategies.distillation.losses import Divergence
 from hf_incremental.strategies.pseudo_rehearsal.strategy import RandomReplay
-from hf_incremental.strategies.pseudo_rehearsal.unlabeled import UnlabeledReplay
+from hf_incremental.strategies.pseudo_rehearsal.unlabeled import UnlabeledReplay, like_new_rows
 from hf_incremental.tasks.sequence import SequenceTask, as_lists, is_classifier
 from hf_incremental.types import Model, Outputs
+
+NO_ERROR = 1e-3
 
 
 class Regression(SequenceTask):
@@ -41,7 +43,7 @@ class Regression(SequenceTask):
         return super().matches(model) or (is_single and not model.config.problem_type)
 
     def _methods(self) -> tuple[list[Strategy], Alignment, Divergence]:
-        return [UnlabeledReplay(), RandomReplay()], RegressionAlignment(), functional.mse_loss
+        return [UnlabeledReplay(like_new_rows), RandomReplay()], RegressionAlignment(), functional.mse_loss
 
     def _substitute(self, context: TaskContext) -> Examples:
         """A squared error has no gradient at the model's own prediction. One of 1 gives the Fisher information."""
@@ -78,6 +80,11 @@ class Regression(SequenceTask):
 
     def answers(self, logits: Tensor) -> list[Any]:
         return logits.tolist()
+
+    def loss_scale(self, loss: float, targets: Sequence[Any]) -> float:
+        """On targets that the model gave itself it starts without error, so a rise is a share of their variance."""
+        variance = float(torch.tensor(targets, dtype=torch.float64).var(0, correction=0).mean())
+        return loss if loss > NO_ERROR * (variance or float(torch.tensor(targets).square().mean())) else variance
 
     def metrics(self, predictions: Sequence[Any], targets: Sequence[Any]) -> dict[str, float]:
         """The loss is the mean squared error."""

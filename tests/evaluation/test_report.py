@@ -171,6 +171,7 @@ def test_it_leads_with_the_overall_score_each_label_and_the_history():
         assert places == sorted(places)
     assert ("polyline", "class", "points") in page.tags and ("script",) not in page.tags
     assert whole.as_json()["labels"]["a"] == {
+        "f1": pytest.approx(9 / 13),
         "rows": 80,
         "predicted": 50,
         "right": 45,

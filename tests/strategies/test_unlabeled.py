@@ -79,10 +79,21 @@ def test_a_regression_and_a_multi_label_model(make_trainer, settings, rows, metr
     make_trainer(model, as_stock(model, rows(FIRST)), cls=transformers.Trainer, num_train_epochs=15).train()
     with pytest.raises(IncrementalError, match="--unlabeled"):
         make_trainer(model, rows(SECOND)).train()
-    options = {"unlabeled_dataset": rows(FIRST, 2)["text"]}
-    make_trainer(model, rows(SECOND), trainer_kwargs=options, num_train_epochs=5).train()
-    old, new = (metrics_of(model, rows(topics, 1))[metric] for topics in (FIRST, SECOND))
-    assert max(old, new) < 0.3 if metric == "loss" else min(old, new) > 0.9
+    with pytest.raises(IncrementalError, match="but 1 unlabelled"):
+        make_trainer(model, rows(SECOND), trainer_kwargs={"unlabeled_dataset": OLD[:1]}).train()
+    options = {"unlabeled_dataset": rows(FIRST, 2)["text"][:] + rows(SECOND, 2)["text"][:20]}
+    found = make_trainer(model, rows(SECOND), trainer_kwargs=options, num_train_epochs=5).train().metrics
+    assert found["forgotten_in_task"] < 0.5
+    for later in (None, tiny.rows(tiny.THIRD).map(lambda row: {"label": 1.0 if metric == "loss" else [row["label"]]})):
+        if later:
+            make_trainer(model, later).train()
+        old, new = (metrics_of(model, rows(topics, 1))[metric] for topics in (FIRST, SECOND))
+        assert max(old, new) < 0.3 if metric == "loss" else min(old, new) > 0.9, (
+            later,
+            old,
+            new,
+            attached(model).tasks[0]["unlabeled_left_out"],
+        )
 
 
 def test_a_language_model_replays_the_texts(make_trainer):
@@ -107,3 +118,19 @@ def test_the_command_prepares_and_learns(stock_model, tmp_path, capsys, suffix):
     flags = [tmp_path / "ready"] if suffix == "csv" else [stock_model, "--unlabeled", traffic]
     assert main(list(map(str, learn + flags))) == 0 and "Unlabelled" in capsys.readouterr().out
     assert tiny.accuracy(tiny.load(tmp_path / "out"), [*FIRST, "drum"]) > 0.9
+
+
+def test_the_inputs_are_read_from_the_named_column(stock_model, tmp_path):
+    rows = tiny.rows(["drum"]).rename_column("text", "clean")
+    rows.add_column("text", ["private"] * len(rows)).to_csv(tmp_path / "new.csv")
+    Dataset.from_dict({"text": [f"private {at}" for at in range(len(OLD))], "clean": OLD}).to_csv(tmp_path / "in.csv")
+    flags = ["--train", tmp_path / "new.csv", "--unlabeled", tmp_path / "in.csv", "--text-column", "clean"]
+    assert main(list(map(str, ["learn", "--model", stock_model, "--output", tmp_path / "out", *flags]))) == 0
+    stored = Dataset.from_parquet(str(tmp_path / "out" / "incremental" / "replay.parquet"))["text"][:]
+    assert set(stored) & set(OLD) and not any("private" in text for text in stored)
+
+
+def test_prepared_inputs_keep_to_a_published_form_s_fraction(make_trainer, stock_model):
+    make_trainer(model := tiny.load(stock_model), None, trainer_kwargs={"unlabeled_dataset": OLD}).prepare()
+    make_trainer(model, tiny.rows(["drum"]), {"replay": "fdr", "fdr_fraction": 0.1}).train()
+    assert len(attached(model).replay) < len(OLD) / 3

@@ -288,7 +288,7 @@ def test_the_training_loader_can_be_asked_for_before_training(make_trainer, cls,
 def test_no_pass_is_larger_than_the_batch_sizes(make_trainer, cls, stock_model, kind, sizes):
     if kind == "classifier":
         model, rows, options = grown(stock_model), numbered(SECOND, 6), {}
-        options |= {} if cls is Trainer else {"unlabeled_dataset": tiny.rows(FIRST, 4)["text"]}
+        options |= {} if cls is Trainer else {"unlabeled_dataset": tiny.rows(FIRST, 8)["text"]}
     else:
         model, ids = language_model("llama"), tokenizer()(texts(SECOND, count=6)["text"][:])["input_ids"]
         torch.nn.init.normal_(model.model.norm.weight, 1, 0.1)

@@ -46,9 +46,8 @@ class MultiLabelAlignment(PooledAlignment):
         unknown, count = self._untagged(context), len(context.training)
         unknown &= self._may_hide(context, unknown)
         # Where few real examples show an old label, they could only teach its absence. Random texts are not real.
-        history = [context.record, *(context.previous.tasks if context.previous else ())]
-        has_inputs = any("rows_unlabeled" in task for task in history)
-        real = context.new.targets + [record["label"] for record in context.replayed if record["task"] or has_inputs]
+        stored = (record for record in context.replayed if record["task"] or context.has_unlabeled)
+        real = context.new.targets + [record["label"] for record in stored]
         shown = Counter(label for target in real for label in target)
         is_rare = torch.tensor([shown[name] < MIN_SHOWING_ROWS for name in context.examples.names])
         self._unknown = unknown[:count] | (is_rare & context.is_old)
@@ -62,9 +61,9 @@ class MultiLabelAlignment(PooledAlignment):
         listed[context.number] = context.tagged_labels
         for record in context.replayed + context.held_out:
             listed[record["task"]].update(record["label"])
-        listed[0] = set(context.learned)
-        lacks = torch.tensor([[name not in listed[task] for name in names] for task in range(context.number + 1)])
-        drawn = [0] * (len(self._drawn.features) if self._drawn else 0)
+        listed[context.number + 1] = set(context.learned)
+        lacks = torch.tensor([[name not in listed[task] for name in names] for task in range(context.number + 2)])
+        drawn = [context.number + 1] * (len(self._drawn.features) if self._drawn else 0)
         return lacks[[context.number] * len(context.new) + [record["task"] for record in context.replayed] + drawn]
 
     def _may_hide(self, context: TaskContext, unknown: Tensor) -> Tensor:

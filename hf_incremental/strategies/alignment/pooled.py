@@ -56,8 +56,10 @@ class PooledAlignment(Alignment, ABC):
             empty = LabelStatistics.empty(find_head(context.model).in_features).grown(1)
             stored = LabelStatistics.from_tensors(found) if found else empty
             self._earlier = earlier_statistics(context, stored, lambda rows: torch.zeros(len(rows), dtype=torch.long))
-            if not self._earlier.counts[0] and context.self_labelled and context.self_labelled is not context.examples:
-                old = replace(context.self_labelled, names=context.examples.names)
+            guessed = [record for record in context.replayed if not record["task"]]
+            # Statistics from `prepare` include inputs that have since been screened out.
+            if guessed and context.has_unlabeled and not (self._earlier.counts[0] and context.has_ledger):
+                old = context.examples.from_records(guessed)
                 self._earlier = _plus(empty, old.features_and_losses(context.inference, "Computing features").features)
         return self._earlier
 

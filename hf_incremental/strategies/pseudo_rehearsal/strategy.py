@@ -72,9 +72,7 @@ class ModelInversion(Strategy):
         guessed = context.examples.from_records(_guessed(context))
         ids = context.task_type.label_tensors(guessed.targets, guessed.names, {})["labels"]
         # Without a ledger, the statistics are from `prepare`, of inputs that nobody had screened.
-        is_weak = (
-            self._lacking(context) | self._flagged(context) | (not (len(context.ledger) or context.ledger.unlisted))
-        )
+        is_weak = self._lacking(context) | self._flagged(context) | (not context.has_ledger)
         is_covered = is_weak & (ids.bincount(minlength=len(is_weak)) >= MIN_ROWS)
         features = torch.zeros(0, context.task_type.output_layer().in_features)
         if is_weak[ids].any():

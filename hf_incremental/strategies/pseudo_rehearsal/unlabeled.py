@@ -1,10 +1,12 @@
 """Inputs that the model sees in use stand in for its old examples, under the labels that it gives them."""
 
+import logging
 from collections.abc import Callable
 from functools import partial
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from hf_incremental.architecture import unwrapped
 from hf_incremental.data.examples import Examples
@@ -24,6 +26,7 @@ from hf_incremental.strategies.replay.strategy import budget_of
 
 MAX_HELD_ROWS = 256
 COMPARED_ROWS = 1024
+MIN_ROWS, MAX_NEW_SHARE = 20, 0.6
 Screen = Callable[[TaskContext, Examples], Tensor]
 """Which of these examples the task would label otherwise."""
 
@@ -38,6 +41,8 @@ class UnlabeledReplay(Strategy):
 
     def select_examples(self, context: TaskContext) -> None:
         self._has_selected, fresh = True, _records(context)
+        if context.self_labelled is not None and len(fresh) < MIN_ROWS and not context.previous:
+            refuse_unprotected(context, f"its old data but {len(fresh)} unlabelled inputs")
         if fresh or any(not record["task"] for record in context.replayed):
             stored = context.replayed + context.held_out
             guessed = [record for record in stored if not record["task"]] + fresh
@@ -53,12 +58,19 @@ class UnlabeledReplay(Strategy):
 
     def consolidate(self, context: TaskContext, state: State) -> None:
         """`prepare` cannot know which inputs belong to labels to come. So it stores many, for a task to screen."""
-        if self._has_selected or context.config.replay == "none":
+        if self._has_selected or not (records := _records(context, budget_of(context, "replay_rows"))):
             return
-        if records := _records(context, budget_of(context, "replay_rows")):
+        if context.config.replay == "none":
+            logging.getLogger(__name__).warning(
+                "Under replay 'none' the inputs are not stored, so any of labels to come would count as old. "
+                "Give them to the next task too."
+            )
+        else:
             labelled = state.replay.to_list() if state.replay else []
             is_own = context.changes is not None
             state.replay = table_of([one for one in labelled if is_own or one["task"] < context.number] + records)
+            held = sum(record["held_out"] for record in records)
+            context.record["rows_set_aside"] = held + context.record.get("rows_set_aside", 0) * is_own
 
 
 def _records(context: TaskContext, limit: int | None = None) -> list[Record]:
@@ -74,19 +86,28 @@ def _records(context: TaskContext, limit: int | None = None) -> list[Record]:
 
 
 def like_new_labels(context: TaskContext, guessed: Examples) -> Tensor:
-    """For a single-label classifier. Three in four inputs that belong to new labels would score above the lower
-    quartile of those labels' own examples, and hardly any other. That tells how many of the likeliest there are."""
+    """For a single-label classifier."""
     new = context.examples.only(sampled(len(context.examples), COMPARED_ROWS))
     added = sorted(new.labels().difference(context.learned))
+    return _alike(context, new, torch.tensor([[target == label for label in added] for target in new.targets]), guessed)
+
+
+def like_new_rows(context: TaskContext, guessed: Examples) -> Tensor:
+    """For outputs that do not compete. If most inputs are like the task's, it brings no new kind, and all stay."""
+    new = context.examples.only(sampled(len(context.examples), COMPARED_ROWS))
+    found = _alike(context, new, torch.ones(len(new), 1, dtype=torch.bool), guessed)
+    return found & (found.float().mean() < MAX_NEW_SHARE)
+
+
+def _alike(context: TaskContext, new: Examples, groups: Tensor, guessed: Examples) -> Tensor:
+    """Three in four inputs that belong to one of `new`'s `groups` would score above the lower quartile of that group's
+    own examples, and hardly any other. That tells how many of the likeliest there are."""
     found = torch.zeros(len(guessed), dtype=torch.bool)
-    for part in torch.arange(len(guessed)).tensor_split(-(-len(guessed) // COMPARED_ROWS)) if added else ():
-        both = new.then(guessed.only(part.tolist()))
-        features = torch.stack(
-            context.inference.map(both.inputs, partial(_early_features, context), "Screening inputs")
-        )
-        targets = torch.tensor([[target == label for label in added] for target in both.targets])
-        scores = left_out_scores(features, targets)
-        # In units of each label's quartile, since labels with few examples score lower.
+    for part in torch.arange(len(guessed)).tensor_split(-(-len(guessed) // COMPARED_ROWS)) if groups.any() else ():
+        inputs, targets = new.then(guessed.only(part.tolist())).inputs, functional.pad(groups, (0, 0, 0, len(part)))
+        features = context.inference.map(inputs, partial(_early_features, context), "Screening inputs")
+        scores = left_out_scores(torch.stack(features), targets)
+        # In units of each group's quartile, since those with few examples score lower.
         scores = (scores / scores.where(targets, torch.nan).nanquantile(0.25, 0).clamp(min=0.05)).amax(1)[len(new) :]
         found[part[scores.argsort(descending=True)[: round(int((scores >= 1).sum()) / 0.75)]]] = True
     return found

@@ -76,7 +76,7 @@ def keep(
 
     weights = torch.cat([torch.ones(fresh), torch.tensor([record["weight"] for record in replayed])])
     is_guess = torch.tensor(tasks[: len(examples)]) == 0
-    competes = (torch.arange(len(examples)) < fresh) | (is_guess & (selection.appends and task == 1))
+    competes = (torch.arange(len(examples)) < fresh) | (is_guess & is_guess[fresh:].all() & selection.appends)
     if not selection.appends:
         competes = torch.isin(groups, groups[competes]) | (trim or not examples.task_type.has_labels)
     # What the model has labelled itself only fills the places that are left.
