@@ -88,12 +88,7 @@ def test_a_regression_and_a_multi_label_model(make_trainer, settings, rows, metr
         if later:
             make_trainer(model, later).train()
         old, new = (metrics_of(model, rows(topics, 1))[metric] for topics in (FIRST, SECOND))
-        assert max(old, new) < 0.3 if metric == "loss" else min(old, new) > 0.9, (
-            later,
-            old,
-            new,
-            attached(model).tasks[0]["unlabeled_left_out"],
-        )
+        assert max(old, new) < 0.3 if metric == "loss" else min(old, new) > 0.9
 
 
 def test_a_language_model_replays_the_texts(make_trainer):
