@@ -64,7 +64,7 @@ class IncrementalConfig:
         distill, distill_weight: Which outputs of the previous model the new one stays close to, and how close.
         realign_head: Whether the head is fitted to all labels after each task.
         sort_batches: Whether single-label examples are batched by length.
-        ssfn_update, ssfn_layers, ssfn_width, forgetting_factor: Settings of the SSFN head.
+        ssfn_update, ssfn_layers, ssfn_width, forgetting_factor, auto_bf16: Settings of the SSFN head.
         allow_repeat, restore_labels, trust_label_ids: Whether known rows, former labels and whole-number labels are
             learned as they are given.
         fully_tagged: Whether a label that multi-label rows never list is absent from them, and not unknown.
@@ -148,6 +148,9 @@ class IncrementalConfig:
     ssfn_layers: int | None = _option(None, "Random layers of the SSFN head. By default it chooses them.")
     ssfn_width: int | None = _option(None, "Random nodes in each layer of a new SSFN head.")
     forgetting_factor: float | None = _option(None, "The λ of the update 'lwf'. A larger one favours old labels.")
+    auto_bf16: bool = _option(
+        True, "Run an SSFN head's encoder in bfloat16 on a large task, where the device has it and the features agree."
+    )
     allow_repeat: bool = _option(False, "Learn also the rows that the model has learned, which then count twice.")
     restore_labels: bool = _option(False, "Learn labels that were retired, renamed or merged under those names again.")
     trust_label_ids: bool = _option(

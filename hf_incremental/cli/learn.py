@@ -96,6 +96,10 @@ def run(arguments: argparse.Namespace, results: TextIO) -> None:
     set_seed(values["seed"])
     model, processor = settled(arguments.model, lambda: load_learner(arguments, values["use_cpu"]))
     task = task_type(model)
+    if isinstance(model, SSFNModel):
+        # Unless the flag is given, the head finds out whether its encoder bears bfloat16.
+        config.auto_bf16 &= values["bf16"] is not False
+        values["bf16"] = bool(values["bf16"])
     with tempfile.TemporaryDirectory() as scratch:
         known = task.names if task.has_labels and learned_labels(model, attached(model)) else []
         training, collator = read_rows(arguments.train, arguments, model, processor, known, training=True)

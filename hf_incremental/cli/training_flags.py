@@ -56,8 +56,6 @@ def training_values(flags: list[str]) -> dict[str, Any]:
         raise IncrementalError(
             f"{resumed} cannot be resumed from. Name a checkpoint-N folder that --save-strategy wrote."
         )
-    if values["bf16"] is None:
-        values["bf16"] = not values["fp16"] and bfloat16_is_native()
     return values
 
 
@@ -81,6 +79,8 @@ def training_arguments(
     values |= {name: value for name, value in (_USUAL | defaults).items() if values[name] is None}
     size = values["per_device_train_batch_size"]
     values["per_device_eval_batch_size"] = values["per_device_eval_batch_size"] or size
+    if values["bf16"] is None:
+        values["bf16"] = not values["fp16"] and bfloat16_is_native()
     if values["num_train_epochs"] is None:
         values["num_train_epochs"] = task.epochs(rows / size)
     values["hub_model_id"] = values["hub_model_id"] or output.absolute().name

@@ -71,7 +71,8 @@ class Changes:
         """As it is after the task."""
         inputs, texts = hashes(self.new.inputs.identities), self.given.inputs.text_hashes
         texts = [texts[at] for at in self.positions] if texts else ()
-        return self.earlier.minus(inputs, self.withdrawn).plus(inputs, self.new.targets, self.new.digest.digest, texts)
+        kept = self.earlier.minus(inputs, self.withdrawn) if self.withdrawn else self.earlier
+        return kept.plus(inputs, self.new.targets, self.new.digest.digest, texts)
 
     def _at(self, positions: list[int]) -> Examples:
         self.given.inputs.load(positions)

@@ -3,11 +3,12 @@
 import json
 import logging
 from dataclasses import dataclass
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
 from huggingface_hub import hf_hub_download, is_offline_mode, try_to_load_from_cache
-from huggingface_hub.errors import LocalEntryNotFoundError, RemoteEntryNotFoundError
+from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError, RemoteEntryNotFoundError
 
 from hf_incremental.errors import CheckpointError
 
@@ -29,7 +30,9 @@ class SourceFiles:
         except RemoteEntryNotFoundError:
             return None
         except Exception as error:  # The client passes on the errors of whichever HTTP library it is built on.
-            if isinstance(error, LocalEntryNotFoundError) and self._counts_as_absent(name):
+            if isinstance(error, LocalEntryNotFoundError) and (
+                _is_404(error.__cause__) or self._counts_as_absent(name)
+            ):
                 return None
             raise CheckpointError(
                 f"{name} of {self.place} could not be fetched, and the encoder's features depend on it. Try again, "
@@ -55,3 +58,8 @@ class SourceFiles:
         if is_offline_mode():
             logger.warning(f"The offline copy of {self.place} has no {name}. If the Hub has one, download it first.")
         return is_offline_mode()
+
+
+def _is_404(error: BaseException | None) -> bool:
+    """A mirror answers without the header by which the Hub says that a file is absent."""
+    return isinstance(error, HfHubHTTPError) and error.response.status_code == HTTPStatus.NOT_FOUND

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
-from functools import partial
 from typing import Any
 
 import torch
@@ -16,6 +15,7 @@ from hf_incremental.data.labels import in_order, model_labels
 from hf_incremental.ledger import Entry
 from hf_incremental.ssfn.model import SSFNModel
 from hf_incremental.ssfn.model_learner import SSFNLearner
+from hf_incremental.ssfn.precision import bfloat16_pays, in_bfloat16
 from hf_incremental.ssfn.settings import MULTI_LABEL, check_label_count
 from hf_incremental.state import State
 from hf_incremental.strategies.base import Strategy
@@ -28,16 +28,20 @@ _REMOVED_ROWS = 8192
 class ClosedFormUpdate(Strategy):
     def __init__(self, problem_type: str | None) -> None:
         self._problem_type = problem_type
-        self.settings = (*SSFN_SETTINGS, *["fully_tagged"] * (problem_type == MULTI_LABEL))
+        self.settings = (*SSFN_SETTINGS, "auto_bf16", *["fully_tagged"] * (problem_type == MULTI_LABEL))
 
     def before_task(self, context: TaskContext) -> None:
         state, config, context.needs_training = context.previous, context.config, False
         context.model.choose_pair_features(context.examples.inputs)
         self._learner = open_learner(context.model, state, problem_type=self._problem_type, **config.ssfn_settings())
         check_label_count(len(context.examples.names))
+        may_choose = config.auto_bf16 and not (context.args.bf16 or context.args.fp16)
+        chooses = may_choose and bfloat16_pays(context.inference, context.examples)
+        inference = in_bfloat16(context.inference) if chooses else context.inference
+        context.record["bfloat16"] = chooses or context.args.bf16
         tagged = self._learner.tagged_for(context.tagged_labels, [context.examples.digest.digest])
         with tagged, self._learner.adding_shares() as add:
-            feed(context.inference, context.examples, add, "Computing features")
+            feed(inference, context.examples, add, "Computing features")
         # The paper's update keeps no sums, so there a correction is only one more row.
         if state and context.changes and context.model.settings.update == "exact":
             subtract(self._learner, context.inference, context.examples, context.changes.withdrawn, state)
@@ -47,7 +51,6 @@ class ClosedFormUpdate(Strategy):
 
     def consolidate(self, context: TaskContext, state: State) -> None:
         _describe(self._learner, state, self._chosen)
-        context.record["bfloat16"] = context.args.bf16
 
 
 def open_learner(model: SSFNModel, state: State | None, **changes: Any) -> SSFNLearner:
@@ -87,13 +90,13 @@ def subtract(
     """In the precision of the tasks that they came in, so that the same numbers leave the sums as entered."""
     model, reduced = learner.model, {task["digest"] for task in state.tasks if task["bfloat16"]}
     for is_reduced in (False, True):
-        autocast = partial(torch.autocast, model.device.type, torch.bfloat16, enabled=is_reduced)
+        run = in_bfloat16(inference, is_reduced)
         chosen = [entry for entry in entries if (entry.task in reduced) == is_reduced]
         for start in range(0, len(chosen), _REMOVED_ROWS):
-            some, run = chosen[start : start + _REMOVED_ROWS], replace(inference, autocast=autocast)
+            some = chosen[start : start + _REMOVED_ROWS]
             part, tasks = copies_of(examples, some), [entry.task for entry in some for _ in range(entry.copies)]
             features = run.map(part.inputs, lambda batch: model.features(**batch).cpu(), description)
-            with autocast():
+            with run.autocast():
                 learner.remove(torch.stack(features), part.targets, tasks)
 
 

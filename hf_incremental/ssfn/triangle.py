@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -19,8 +20,15 @@ class Triangle:
     panels: list[Tensor]
 
     @classmethod
+    def empty(cls, size: int, like: Tensor) -> "Triangle":
+        shapes = [(size - start, stop - start) for start, stop in _spans(size)]
+        lengths = [rows * columns for rows, columns in shapes]
+        parts = _allocated(sum(lengths), like).split(lengths)
+        return cls([part.view(shape) for part, shape in zip(parts, shapes, strict=True)])
+
+    @classmethod
     def zeros(cls, size: int, like: Tensor) -> "Triangle":
-        return cls([like.new_zeros(size - start, stop - start) for start, stop in _spans(size)])
+        return cls([panel.zero_() for panel in cls.empty(size, like).panels])
 
     @classmethod
     def of(cls, matrix: Tensor) -> "Triangle":
@@ -29,16 +37,20 @@ class Triangle:
     @classmethod
     def unpacked(cls, packed: Tensor, size: int) -> "Triangle":
         """The inverse of `packed`."""
-        firsts = torch.arange(size, device=packed.device).cumsum(0)
-        return cls([packed.unfold(0, stop - start, 1)[firsts[start:] + start] for start, stop in _spans(size)])
+        firsts, found = torch.arange(size, device=packed.device).cumsum(0), cls.empty(size, packed)
+        for start, stop, panel in found._placed():
+            torch.index_select(packed.unfold(0, stop - start, 1), 0, firsts[start:] + start, out=panel)
+        return found
 
     def packed(self) -> Tensor:
         """Row after row, each up to the diagonal."""
-        packed = self.like.new_empty(len(self) * (len(self) + 1) // 2)
-        for start, stop in _spans(len(self)):
-            strip = torch.cat([panel[start - at : stop - at] for at, _, panel in self._placed() if at <= start], 1)
-            rows = [row[:length] for length, row in enumerate(strip, start + 1)]
-            torch.cat(rows, out=packed[start * (start + 1) // 2 : stop * (stop + 1) // 2])
+        packed = _allocated(len(self) * (len(self) + 1) // 2, self.like)
+        firsts = torch.arange(len(self), device=packed.device).cumsum(0)
+        for start, stop, panel in self._placed():
+            width = stop - start
+            packed.unfold(0, width, 1).index_copy_(0, firsts[stop:] + start, panel[width:])
+            rows, columns = torch.tril_indices(width, width, device=packed.device)
+            packed[firsts[start + rows] + start + columns] = panel[rows, columns]
         return packed
 
     def __len__(self) -> int:
@@ -73,18 +85,17 @@ class Triangle:
 
     def cholesky(self, scale: Tensor, ridge: float) -> "Triangle | None":
         """The factor of `D A D + ridge · I`, where D has `scale` on its diagonal, or None if there is none."""
-        factor = Triangle([])
-        for start, stop, own in self._placed():
-            panel, width = (own * scale[start:, None]).mul_(scale[start:stop]), stop - start
-            panel.diagonal().add_(ridge)
-            for at, done in zip(range(0, start, _WIDTH), factor.panels, strict=True):
+        factor = Triangle.empty(len(self), self.like)
+        for (start, stop, own), panel in zip(self._placed(), factor.panels, strict=True):
+            torch.mul(own, scale[start:, None], out=panel).mul_(scale[start:stop]).diagonal().add_(ridge)
+            width = stop - start
+            for at, done in zip(range(0, start, _WIDTH), factor.panels, strict=False):
                 panel -= linear(done[start - at :], done[start - at : stop - at])
             corner, failed = torch.linalg.cholesky_ex(panel[:width])
             if failed:
                 return None
             panel[:width] = corner
             panel[width:] = torch.linalg.solve_triangular(corner.T, panel[width:], upper=True, left=False)
-            factor.panels.append(panel)
         return factor
 
     def solve(self, values: Tensor) -> Tensor:
@@ -105,6 +116,13 @@ class Triangle:
 
     def _placed(self) -> Iterator[tuple[int, int, Tensor]]:
         return ((*span, panel) for span, panel in zip(_spans(len(self)), self.panels, strict=True))
+
+
+def _allocated(length: int, like: Tensor) -> Tensor:
+    """NumPy asks Linux for huge pages, whose first use takes a seventh of the time."""
+    return (
+        torch.from_numpy(np.empty(length, like.new_empty(0).numpy().dtype)) if like.is_cpu else like.new_empty(length)
+    )
 
 
 def _spans(size: int) -> list[tuple[int, int]]:

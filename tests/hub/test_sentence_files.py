@@ -37,3 +37,9 @@ def test_a_plain_encoder_needs_no_hub_once_it_is_cached(hub, encoder, monkeypatc
     attach_ssfn_head(model)
     hub.faults[""] = 503
     assert attach_ssfn_head(model).config.pooling == "mean"
+
+
+def test_a_mirrors_plain_404_is_an_absent_file(hub, encoder):
+    model = published(hub, encoder)
+    hub.faults["modules.json|1_Pooling"] = 404
+    assert attach_ssfn_head(model).config.pooling == "mean"

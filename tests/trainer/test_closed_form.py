@@ -8,6 +8,8 @@ from datasets import Dataset, concatenate_datasets
 from transformers import AutoModel
 
 from hf_incremental import IncrementalError, attach_ssfn_head, forget_rows, merge_models, rename_label
+from hf_incremental.checkpoint.locate import attached
+from hf_incremental.ssfn import precision
 from tests import tiny
 from tests.tiny import FIRST, SECOND, THIRD
 
@@ -136,6 +138,27 @@ def test_rows_leave_in_the_precision_that_they_came_in(teach, make_trainer):
     make_trainer(model, tiny.rows(SECOND)).train()
     forget_rows(model, tiny.rows(FIRST), tiny.tokenizer())
     torch.testing.assert_close(tiny.logits(model, TEST), tiny.logits(teach(tiny.rows(SECOND)), TEST), atol=0.05, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("is_large", "config", "noise", "expected"),
+    [(True, {}, 0, True), (False, {}, 0, False), (True, {"auto_bf16": False}, 0, False), (True, {}, 1, False)],
+)
+def test_a_large_task_runs_in_bfloat16_if_its_features_agree(teach, monkeypatch, is_large, config, noise, expected):
+    exact, model, precisions = teach(tiny.rows(FIRST)), teach(), []
+    monkeypatch.setattr(precision, "bfloat16_is_native", lambda device: True)
+    if is_large:
+        monkeypatch.setattr(precision, "_LEAST_WORK", 0)
+
+    def disturb(module, inputs, output):
+        precisions.append(torch.is_autocast_enabled("cpu"))
+        return output + noise * precisions[-1] * torch.randn_like(output)
+
+    model.encoder.embeddings.register_forward_hook(disturb)
+    model = teach(tiny.rows(FIRST), start=model, config=config)
+    assert precisions[-1] is attached(model).tasks[-1]["bfloat16"] is expected
+    assert torch.equal(model.ssfn_head.weight, exact.ssfn_head.weight) != expected
+    assert tiny.accuracy(model, FIRST) > 0.95
 
 
 def test_a_label_renamed_on_one_side_stops_a_merge(teach):
