@@ -70,6 +70,10 @@ def fresh(case: Case, data: Data) -> tuple[Model, Processor]:
         options = {"id2label": dict(enumerate(names)), "problem_type": task.problem_type}
         model = type(model).from_pretrained(case.model, **options, ignore_mismatched_sizes=True)
         model.config.pad_token_id = getattr(processor, "pad_token_id", None)
+    if hasattr(model, "freeze_feature_encoder"):
+        # SpecAugment's shortest masks would cover most of a spoken digit.
+        model.freeze_feature_encoder()
+        model.config.apply_spec_augment = False
     return model, processor
 
 

@@ -254,6 +254,17 @@ def test_audio(make_trainer):
     assert attached(model).replay[0]["audio"].startswith(b"RIFF")
 
 
+def test_an_aligned_speech_model_trains_without_masks_and_keeps_their_settings(make_trainer):
+    (plain, processor), masked = audio_model(), audio_model()[0]
+    masked.load_state_dict(plain.state_dict())
+    masked.config.update({"mask_feature_prob": 0.5, "mask_feature_length": 2, "layerdrop": 0.5})
+    for model in (plain, masked):
+        make_trainer(model, tones([300, 1200]), trainer_kwargs={"processing_class": processor}, max_steps=3).train()
+    assert tiny.same_weights(tiny.weights(plain), tiny.weights(masked))
+    assert masked.wav2vec2.config is masked.config
+    assert (masked.config.apply_spec_augment, masked.config.layerdrop) == (True, 0.5)
+
+
 def test_a_random_transform_is_not_taken_for_drift(make_trainer):
     model = image_model("vit")[0]
 

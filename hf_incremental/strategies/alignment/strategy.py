@@ -1,5 +1,6 @@
 """Classifier alignment: fit the head to statistics of all its labels, before training and after it."""
 
+import copy
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
@@ -39,13 +40,19 @@ class Alignment(Strategy):
 
     @contextmanager
     def while_training(self, context: TaskContext) -> Iterator[None]:
-        """An aligned head reads faint directions of its input, which the noise of dropout would drown."""
+        """An aligned head reads faint directions of its input, which dropout and SpecAugment would drown."""
+        head = find_head(context.model)
         with ExitStack() as undo:
             for module in context.model.modules() if context.config.realign_head else ():
                 # Many models keep a rate of their own, and call the function.
                 rates = [name for name, value in vars(module).items() if "drop" in name and isinstance(value, float)]
                 rates += ["p"] if isinstance(module, nn.Dropout) else []
                 undo.enter_context(replaced(module, **dict.fromkeys(rates, 0.0)))
+                # Speech encoders read theirs from the configuration, of which the model's own is the one to save.
+                if hasattr(config := vars(module).get("config"), "apply_spec_augment") and head not in module.modules():
+                    quiet = copy.copy(config)
+                    quiet.apply_spec_augment, quiet.layerdrop = False, 0.0
+                    undo.enter_context(replaced(module, config=quiet))
             yield
 
 
