@@ -18,7 +18,8 @@ from pathlib import Path
 import pandas as pd
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
-from hf_incremental.checkpoint.locate import find_state, read_manifest
+from hf_incremental.checkpoint.locate import find_state
+from hf_incremental.checkpoint.sources import read_manifest
 from hf_incremental.cli import main as command
 
 EXAMPLES = Path(__file__).parents[1] / "examples" / "data"

@@ -8,7 +8,7 @@ import matplotlib.pyplot as plt
 from class_incremental import RECIPES
 from protocol import accuracy, learn, write_tasks
 
-from hf_incremental.checkpoint.locate import read_manifest
+from hf_incremental.checkpoint.sources import read_manifest
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 CURVES = {

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from protocol import read, written
 
-from hf_incremental.checkpoint.locate import read_manifest
+from hf_incremental.checkpoint.sources import read_manifest
 from hf_incremental.cli import main as command
 
 TASKS = 20

@@ -18,13 +18,13 @@ from hf_incremental.checkpoint.layout import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
     STATE_ID,
+    current_version,
     holds_adapter,
     read_json,
     record_in,
 )
 from hf_incremental.checkpoint.locate import ORIGIN
 from hf_incremental.checkpoint.notes import noted_bases
-from hf_incremental.checkpoint.publish import current_version
 from hf_incremental.checkpoint.reporting import reported
 from hf_incremental.checkpoint.wrapping import restore_settings
 from hf_incremental.errors import CheckpointError, IncrementalError

@@ -6,10 +6,7 @@ from contextlib import suppress
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any
 
-from transformers.utils.hub import cached_file
-
-from hf_incremental.checkpoint.layout import CONFIG, FOLDER, POINTER, as_object, read_json
-from hf_incremental.checkpoint.publish import current_version
+from hf_incremental.checkpoint.layout import CONFIG, FOLDER, POINTER, as_object, current_version, read_json
 from hf_incremental.errors import CheckpointError
 
 _INDEX = "model.safetensors.index.json"
@@ -25,6 +22,9 @@ def is_inner_name(name: object) -> bool:
 
 def check_model(place: str, revision: str | None = None) -> None:
     """Call before Transformers loads a folder or a Hub id. It reads only small JSON files."""
+    # The other checks serve commands that load no model.
+    from transformers.utils.hub import cached_file
+
     if Path(place).exists():
         if (Path(place) / FOLDER).exists():
             check_folder(Path(place))

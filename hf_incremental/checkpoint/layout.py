@@ -1,6 +1,9 @@
 """The names of a checkpoint's files, and the configuration that says which state goes with them."""
 
+import filecmp
 import json
+import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +21,8 @@ STATE_FILES = (MANIFEST, REPLAY, IMPORTANCE, STATISTICS, LEDGER)
 POINTER = "transformers_weights"
 HIDDEN = ".incremental"
 """The start of the name of everything that saving leaves in a folder besides the checkpoint."""
+STAGE, COMPLETE = f"{HIDDEN}-saving-", "complete"
+"""The start of the name of the folder that a save writes to first, and the file that marks an adapter's as whole."""
 STATE_ID = "incremental_state_id"
 """The entry of the configuration that keeps a lost state from passing for a model that never had one."""
 WITHOUT_ROWS = " without rows"
@@ -52,3 +57,17 @@ def read_config(folder: Path) -> dict[str, Any]:
     if holds_adapter(folder):
         return record_in(read_json(folder / ADAPTER_CONFIG).get("auto_mapping"))
     return read_json(folder / CONFIG)
+
+
+def current_version(folder: Path) -> Path:
+    """Where a folder's checkpoint is: in the folder itself, unless a save was cut short after its commit."""
+    for stage in sorted(path.parent for path in folder.glob(f"{STAGE}*/{COMPLETE}")):
+        with suppress(OSError):
+            if filecmp.cmp(stage / ADAPTER_WEIGHTS, folder / ADAPTER_WEIGHTS, shallow=False):
+                return stage
+    name = Path(str(read_json(folder / CONFIG).get(POINTER, ""))).parent.name
+    return folder / name if name.startswith(STAGE) else folder
+
+
+def is_hub_id(name: object) -> bool:
+    return isinstance(name, str) and bool(re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name)) and not Path(name).exists()

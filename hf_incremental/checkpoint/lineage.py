@@ -1,21 +1,16 @@
 """What a state was continued from. A push compares it with the repository, so that nobody's work is replaced."""
 
-import re
 from pathlib import Path
 from typing import Any
 
 from huggingface_hub import try_to_load_from_cache
 
 from hf_incremental.architecture import unwrapped
-from hf_incremental.checkpoint.layout import CONFIG
+from hf_incremental.checkpoint.layout import CONFIG, is_hub_id
 from hf_incremental.state import State
 from hf_incremental.types import Model
 
 _LATEST = "_incremental_lineage"
-
-
-def is_hub_id(name: object) -> bool:
-    return isinstance(name, str) and bool(re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name)) and not Path(name).exists()
 
 
 def lineage_of(model: Model) -> tuple[str | None, dict[str, Any]]:

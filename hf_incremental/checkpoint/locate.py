@@ -3,37 +3,30 @@
 import copy
 import logging
 import os
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
-
-from huggingface_hub import HfApi, constants
-from transformers.utils.hub import cached_file, resolve_revision
 
 from hf_incremental.architecture import is_ssfn, unwrapped
-from hf_incremental.checkpoint.containment import check_folder
+from hf_incremental.checkpoint.downloads import cached_snapshot
 from hf_incremental.checkpoint.fingerprint import ADAPTER, Relation, fingerprinted, names_same_base, relation
 from hf_incremental.checkpoint.labels import restore_head, restore_stock_head, with_labels
 from hf_incremental.checkpoint.layout import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
     CONFIG,
-    FOLDER,
-    MANIFEST,
     STATE_ID,
     WEIGHTS,
     WITHOUT_ROWS,
+    current_version,
     holds_adapter,
+    is_hub_id,
     read_config,
 )
-from hf_incremental.checkpoint.lineage import descend, is_hub_id
-from hf_incremental.checkpoint.manifest import parse_manifest
+from hf_incremental.checkpoint.lineage import descend
 from hf_incremental.checkpoint.notes import note_on
-from hf_incremental.checkpoint.publish import current_version
 from hf_incremental.checkpoint.reporting import reported
-from hf_incremental.checkpoint.revisions import all_commits
+from hf_incremental.checkpoint.sources import open_state, state_folder
 from hf_incremental.checkpoint.state_files import check_contents, check_state, read_state
 from hf_incremental.checkpoint.wrapping import (
     adapter_record,
@@ -54,7 +47,6 @@ from hf_incremental.types import Model
 logger = logging.getLogger(__name__)
 
 Source = str | os.PathLike[str]
-Fetch = Callable[[str], bytes]
 
 UNFINISHED = "unfinished"
 ORIGIN = "_incremental_origin"
@@ -119,11 +111,11 @@ def find_state(
         if record and state_id is None:
             return None
         source = _origin(model, state_id, near, is_adapter=bool(record))
-        if state_id is None and not (source and any(_state_folder(Path(source)).glob("*"))):
+        if state_id is None and not (source and any(state_folder(Path(source)).glob("*"))):
             if source and task_type(model).has_labels and not is_ssfn(model):
                 restore_stock_head(model)
             return None
-    place, fetch, beside = _open(os.fspath(source), state_id, token, _ADVICE)
+    place, fetch, beside = open_state(os.fspath(source), state_id, token, _ADVICE)
     state = read_state(fetch, place)
     if is_adapters := ADAPTER in state.layers:
         name_outputs(model, state.labels)
@@ -143,18 +135,12 @@ def find_state(
         has_adapter(model)
         and not record
         and is_hub_id(source)
-        and (snapshot := _cached_snapshot(str(source), CONFIG, own_id))
+        and (snapshot := cached_snapshot(str(source), CONFIG, own_id))
     ):
         pin_base(model, snapshot.name)
     if state.replay is None and str(state_id).endswith(WITHOUT_ROWS):
         logger.warning(f"{source} was published without its replay rows, so the next task cannot replay them.")
     return state
-
-
-def read_manifest(name: str) -> dict[str, Any]:
-    """The checked manifest of a folder, or of a Hub id with an optional "@revision". No other file is read."""
-    place, fetch, _ = _open(name, None, None, "Name a checkpoint that `hf-incremental learn` or `save_model` wrote.")
-    return parse_manifest(fetch(MANIFEST), f"{place}/{MANIFEST}")
 
 
 def _checked(state: State, model: Model, source: str) -> State:
@@ -182,64 +168,6 @@ def _refitted(state: State, model: Model) -> State:
     return fingerprinted(replace(state, statistics=counts, importance={}).edited("rebuild", None), model)
 
 
-def _state_folder(folder: Path) -> Path:
-    return folder if (folder / MANIFEST).exists() and folder.name == FOLDER else current_version(folder) / FOLDER
-
-
-def _open(name: str, state_id: str | None, token: str | None, advice: str) -> tuple[str, Fetch, Callable[[str], Path]]:
-    """How to call the state's folder in messages, how to read its files, and where the files beside it are."""
-    if Path(name).is_dir():
-        folder = _state_folder(Path(name))
-        check_folder(Path(name).parent if folder == Path(name) else Path(name))
-        place, beside = str(folder), folder.parent.joinpath
-    elif Path(name).is_absolute() or name.startswith("."):
-        raise CheckpointError(f"No folder {name} exists. {advice}")
-    else:
-        repository, _, revision = name.partition("@")
-        if state_id and not revision:
-            with reported(f"The state of {name} cannot be found", advice):
-                revision = _revision_with(repository, state_id, token)
-        place, commit = f"{name}/{FOLDER}", resolve_revision(repository, revision or None, token=token)
-
-        def beside(file: str) -> Path:  # type: ignore[misc]
-            return Path(cached_file(repository, file, revision=commit, token=token))
-
-    def fetch(file: str) -> bytes:
-        with reported(f"{place}/{file} cannot be read", advice):
-            if (path := beside(f"{FOLDER}/{file}")).exists() and not path.is_file():
-                raise OSError("it is not a plain file")
-            return path.read_bytes()
-
-    return place, fetch, beside
-
-
-def _revision_with(repository: str, state_id: str, token: str | None) -> str:
-    """The revision that holds this state, which may have been loaded into a `cache_dir` that is not known here."""
-    if snapshot := _cached_snapshot(repository, CONFIG, state_id):
-        return snapshot.name
-
-    def holds(revision: str) -> bool:
-        with suppress(OSError):
-            for config in (ADAPTER_CONFIG, CONFIG):
-                options = {"revision": revision, "token": token, "_raise_exceptions_for_missing_entries": False}
-                if path := cached_file(repository, config, **options):
-                    return read_config(Path(path).parent).get(STATE_ID) == state_id
-        return False
-
-    if holds("main"):
-        return "main"
-    return next((sha for sha, _ in all_commits(HfApi(token=token), repository) if holds(sha)), "main")
-
-
-def _cached_snapshot(repository: str, config: str, state_id: str | None) -> Path | None:
-    """A model does not remember its revision, but loading it left that revision's configuration in the cache."""
-    configs = Path(constants.HF_HUB_CACHE).glob(f"models--{repository.replace('/', '--')}/snapshots/*/{config}")
-    found = [path for path in configs if state_id and read_config(path.parent).get(STATE_ID) == state_id]
-    # Commits that only edit the card share a state. One whose state is cached also serves offline.
-    found.sort(key=lambda path: ((path.parent / FOLDER / MANIFEST).exists(), path.lstat().st_mtime))
-    return found[-1].parent if found else None
-
-
 def _origin(model: Model, state_id: str | None, near: Iterable[Source | None], is_adapter: bool) -> Source:
     if is_adapter:
         if found := _adapter_origin(model, state_id, near):
@@ -258,7 +186,7 @@ def _origin(model: Model, state_id: str | None, near: Iterable[Source | None], i
 
 def _holds(folder: Source, state_id: str | None) -> bool:
     is_named = read_config(current_version(Path(folder))).get(STATE_ID) == state_id
-    return is_named and _state_folder(Path(folder)).exists()
+    return is_named and state_folder(Path(folder)).exists()
 
 
 def _adapter_origin(model: Model, state_id: str | None, near: Iterable[Source | None]) -> Source | None:
@@ -268,6 +196,6 @@ def _adapter_origin(model: Model, state_id: str | None, near: Iterable[Source | 
     for folder in filter(None, [*near, note_on(state_id).get("folder")]):
         if _holds(folder, state_id):
             return folder
-    if snapshot := _cached_snapshot("*", ADAPTER_CONFIG, state_id):
+    if snapshot := cached_snapshot("*", ADAPTER_CONFIG, state_id):
         return f"{snapshot.parents[1].name.removeprefix('models--').replace('--', '/')}@{snapshot.name}"
     return None

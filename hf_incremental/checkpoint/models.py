@@ -13,9 +13,9 @@ from hf_incremental.checkpoint.adapters import adapter_config_of, is_adapter, lo
 from hf_incremental.checkpoint.containment import check_model
 from hf_incremental.checkpoint.foreign_heads import ForeignHead, head_beside, head_within
 from hf_incremental.checkpoint.frozen_base import FrozenBase
-from hf_incremental.checkpoint.layout import CONFIG, STATE_ID
+from hf_incremental.checkpoint.layout import CONFIG, STATE_ID, current_version
 from hf_incremental.checkpoint.locate import attach, find_state
-from hf_incremental.checkpoint.publish import current_version, settled
+from hf_incremental.checkpoint.publish import settled
 from hf_incremental.errors import CheckpointError, IncrementalError
 from hf_incremental.files.table import quoted
 from hf_incremental.head import head_is_trained

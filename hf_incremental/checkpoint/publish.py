@@ -12,7 +12,6 @@ PEFT follows no pointer, so an adapter's commit is the rename of its weights: fr
 with the same weights is the checkpoint.
 """
 
-import filecmp
 import json
 import shutil
 import uuid
@@ -26,15 +25,17 @@ from hf_incremental.checkpoint.foreign_heads import head_beside
 from hf_incremental.checkpoint.layout import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
+    COMPLETE,
     CONFIG,
     FOLDER,
-    HIDDEN,
     LEDGER,
     MANIFEST,
     POINTER,
     REPLAY,
+    STAGE,
     STATE_FILES,
     WEIGHTS,
+    current_version,
     holds_adapter,
     read_config,
     read_json,
@@ -42,20 +43,8 @@ from hf_incremental.checkpoint.layout import (
 from hf_incremental.checkpoint.reporting import reported
 from hf_incremental.errors import CheckpointError
 
-_STAGE = f"{HIDDEN}-saving-"
-_COMPLETE = "complete"
 _READS = 10
 Loaded = TypeVar("Loaded")
-
-
-def current_version(folder: Path) -> Path:
-    """Where a folder's checkpoint is: in the folder itself, unless a save was cut short after its commit."""
-    for stage in sorted(path.parent for path in folder.glob(f"{_STAGE}*/{_COMPLETE}")):
-        with suppress(OSError):
-            if filecmp.cmp(stage / ADAPTER_WEIGHTS, folder / ADAPTER_WEIGHTS, shallow=False):
-                return stage
-    name = Path(str(read_json(folder / CONFIG).get(POINTER, ""))).parent.name
-    return folder / name if name.startswith(_STAGE) else folder
 
 
 def settled(name: str, load: Callable[[], Loaded]) -> Loaded:
@@ -111,7 +100,7 @@ def publish(folder: Path, write: Callable[[Path], None], adapter: bool = False) 
         folder.mkdir(parents=True, exist_ok=True)
         with locked(folder):
             _remove_stages(folder)
-            stage = folder / f"{_STAGE}{uuid.uuid4().hex[:8]}"
+            stage = folder / f"{STAGE}{uuid.uuid4().hex[:8]}"
             try:
                 # Nobody else can read its files before they have their modes.
                 stage.mkdir(0o700)
@@ -133,7 +122,7 @@ def _commit(stage: Path, folder: Path) -> None:
         if file.parts[0] not in (FOLDER, weights) and not (folder / file).exists():
             _place(stage / file, folder / file, stage)
     if adapter:
-        (stage / _COMPLETE).touch()
+        (stage / COMPLETE).touch()
         flush(stage)
         _place(stage / weights, folder / weights, stage)
         _place(stage / config, folder / config, stage)
@@ -150,7 +139,7 @@ def _commit(stage: Path, folder: Path) -> None:
             (folder / FOLDER / name).unlink(missing_ok=True)
     _place(stage / config, folder / config, stage)
     # This save's own goes last, or an earlier one with the same weights would become current again.
-    for complete in sorted(folder.glob(f"{_STAGE}*/{_COMPLETE}"), key=lambda path: path.parent == stage):
+    for complete in sorted(folder.glob(f"{STAGE}*/{COMPLETE}"), key=lambda path: path.parent == stage):
         complete.unlink()
 
 
@@ -181,5 +170,5 @@ def _place(source: Path, target: Path, stage: Path) -> None:
 
 def _remove_stages(folder: Path) -> None:
     """Remove what saves have staged, unless it is the current checkpoint."""
-    for stage in set(folder.glob(f"{_STAGE}*")) - {current_version(folder)}:
+    for stage in set(folder.glob(f"{STAGE}*")) - {current_version(folder)}:
         shutil.rmtree(stage, ignore_errors=True)

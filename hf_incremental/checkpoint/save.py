@@ -5,8 +5,7 @@ import tempfile
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
-
-from transformers import TrainingArguments
+from typing import TYPE_CHECKING
 
 from hf_incremental.backend.distributed import distributed_context
 from hf_incremental.backend.sharding import is_sharded
@@ -20,12 +19,15 @@ from hf_incremental.checkpoint.wrapping import has_adapter, write_adapter
 from hf_incremental.errors import CheckpointError
 from hf_incremental.types import Model, Processor
 
+if TYPE_CHECKING:
+    from transformers import TrainingArguments
+
 
 class RefusedSave(CheckpointError):
     """The folder holds a change that the model lacks."""
 
 
-def saving(model: Model, args: TrainingArguments) -> AbstractContextManager[None]:
+def saving(model: Model, args: "TrainingArguments") -> AbstractContextManager[None]:
     """Every process takes part in saving a sharded model, and hears if that fails. No other save waits for them."""
     return distributed_context(args) if is_sharded(model) else nullcontext()
 

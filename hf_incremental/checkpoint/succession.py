@@ -4,9 +4,8 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
-from hf_incremental.checkpoint.layout import FOLDER, MANIFEST
+from hf_incremental.checkpoint.layout import FOLDER, MANIFEST, current_version
 from hf_incremental.checkpoint.manifest import parse_manifest
-from hf_incremental.checkpoint.publish import current_version
 from hf_incremental.errors import CheckpointError
 from hf_incremental.state import State, steps_of
 

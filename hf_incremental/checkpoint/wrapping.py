@@ -20,10 +20,10 @@ from hf_incremental.checkpoint.layout import (
     CONFIG,
     RECORD,
     STATE_ID,
+    is_hub_id,
     read_json,
     record_in,
 )
-from hf_incremental.checkpoint.lineage import is_hub_id
 from hf_incremental.data.labels import is_placeholder, model_labels
 from hf_incremental.errors import CheckpointError
 from hf_incremental.types import Model

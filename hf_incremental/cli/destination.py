@@ -5,9 +5,9 @@ import os
 from functools import partial
 from pathlib import Path
 
-from hf_incremental.checkpoint.layout import FOLDER, HIDDEN, MANIFEST
+from hf_incremental.checkpoint.layout import FOLDER, HIDDEN, MANIFEST, current_version
 from hf_incremental.checkpoint.locate import attached
-from hf_incremental.checkpoint.publish import check_destination, current_version
+from hf_incremental.checkpoint.publish import check_destination
 from hf_incremental.checkpoint.save import rescued, save_checkpoint
 from hf_incremental.checkpoint.succession import lost_change, refusal
 from hf_incremental.checkpoint.wrapping import has_adapter

@@ -11,7 +11,7 @@ from typing import Any, TextIO
 
 import datasets
 
-from hf_incremental.checkpoint.locate import read_manifest
+from hf_incremental.checkpoint.sources import read_manifest
 from hf_incremental.cli import drift, gate
 from hf_incremental.cli.comparison import Details
 from hf_incremental.cli.data import in_chunks, read_labelled, read_rows

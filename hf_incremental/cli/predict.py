@@ -11,12 +11,14 @@ from typing import TextIO
 from tqdm import tqdm
 
 from hf_incremental.cli.arguments import filled
+from hf_incremental.cli.start import import_tuned
 from hf_incremental.cli.summary import counted, tell
 from hf_incremental.config import Decoding, check_range
 from hf_incremental.files import Chunk, InputStream, PredictionWriter, ReadOptions, stream_inputs
 from hf_incremental.files.predictions import Value
 from hf_incremental.files.table import Item, cut_note
 from hf_incremental.serving.decoders import Text
+from hf_incremental.serving.folder import is_export
 from hf_incremental.serving.prediction import Prediction
 from hf_incremental.serving.predictor import Predictor, decoder_of
 
@@ -45,6 +47,8 @@ def run(arguments: argparse.Namespace, results: TextIO) -> None:
     decoding = filled(Decoding, arguments)
     if isinstance(results, io.TextIOWrapper):
         results.reconfigure(encoding="utf-8")
+    if not is_export(arguments.model):
+        import_tuned("hf_incremental.serving.torch_runtime")
     predictor = Predictor(arguments.model, base_model=arguments.base_model)
     flags = [flag for flag in (*_COLUMNS, "suggest") if getattr(arguments, flag)]
     # Refused before anything is written.

@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 from typing import TextIO
 
-from hf_incremental.checkpoint.locate import read_manifest
+from hf_incremental.checkpoint.sources import read_manifest
 from hf_incremental.errors import CheckpointError
 from hf_incremental.hub.push import push
 from hf_incremental.hub.repository import Repository

@@ -17,7 +17,11 @@ _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
 def imported(command: str) -> ModuleType:
-    name = f"{__package__}.{command}"
+    return import_tuned(f"{__package__}.{command}")
+
+
+def import_tuned(name: str) -> ModuleType:
+    """For any module that may be the first to import torch."""
     if "torch" in sys.modules:
         return import_module(name)
     # torch then asks for huge pages, and a large tensor takes far fewer page faults.

@@ -9,12 +9,11 @@ import yaml
 from huggingface_hub.repocard import REGEX_YAML_BLOCK
 from jinja2 import Environment, StrictUndefined
 
-from hf_incremental.checkpoint.layout import as_object
-from hf_incremental.checkpoint.lineage import is_hub_id
+from hf_incremental.checkpoint.layout import as_object, is_hub_id
 from hf_incremental.evaluation.transfer import MEASURES, accuracy_matrix, main_measure, measure_of, transfer_metrics
 from hf_incremental.hub.edits import with_edits
 from hf_incremental.hub.upload import Upload
-from hf_incremental.tasks import task_type_named
+from hf_incremental.tasks.traits import traits_named as task_type_named
 
 LISTED_LABELS = 500
 

@@ -18,15 +18,15 @@ from hf_incremental.checkpoint.layout import (
     WEIGHTS,
     WITHOUT_ROWS,
     as_object,
+    current_version,
     holds_adapter,
+    is_hub_id,
     read_config,
     record_in,
 )
-from hf_incremental.checkpoint.lineage import is_hub_id
-from hf_incremental.checkpoint.locate import read_manifest
 from hf_incremental.checkpoint.manifest import file_checksum, sealed
-from hf_incremental.checkpoint.publish import current_version
 from hf_incremental.checkpoint.reporting import reported
+from hf_incremental.checkpoint.sources import read_manifest
 from hf_incremental.errors import CheckpointError
 
 ROWS, HASHES = f"{FOLDER}/{REPLAY}", f"{FOLDER}/{LEDGER}"

@@ -4,11 +4,10 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
-from transformers import TrainerState, TrainingArguments
 
 from hf_incremental.config import IncrementalConfig
 from hf_incremental.data import Batch, Inference
@@ -22,6 +21,10 @@ from hf_incremental.ledger import Ledger
 from hf_incremental.state import State
 from hf_incremental.types import DatasetLike, Model, Processor
 
+if TYPE_CHECKING:
+    # These import PEFT, which a prediction does not need.
+    from transformers import TrainerState, TrainingArguments
+
 # A head that is fitted anew for each evaluation on the way is fitted on about so many new examples, and so is the last.
 HEAD_ROWS, HEAD_ROWS_PER_LABEL = 8192, 16
 HeadLoss = Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -32,7 +35,7 @@ HeadLoss = Callable[[Tensor, Tensor, Tensor], Tensor]
 class Step:
     """Where the training loop stands."""
 
-    state: TrainerState
+    state: "TrainerState"
     optimizer: torch.optim.Optimizer
     backward: Callable[[Callable[[nn.Module], Tensor]], None]
     """Adds a pass to the step. Its argument runs the wrapped model, and returns a loss."""
@@ -50,7 +53,7 @@ class Step:
 class TaskContext:
     model: Model
     config: IncrementalConfig
-    args: TrainingArguments
+    args: "TrainingArguments"
     processor: Processor
     inference: Inference
     previous: State | None

@@ -22,7 +22,6 @@ from hf_incremental.strategies.context import TaskContext
 from hf_incremental.strategies.ewc.strategy import EWC
 from hf_incremental.strategies.fisher.strategy import FisherInformation
 from hf_incremental.strategies.replay.strategy import Replay
-from hf_incremental.strategies.shutoff.strategy import ShutOff
 from hf_incremental.types import Collator, DatasetLike, Model, Processor
 
 
@@ -101,6 +100,9 @@ class TaskType(Objective):
         self, config: IncrementalConfig, fisher: FisherInformation, strength: float = 1.0
     ) -> list[Strategy]:
         """What `protect` asks for, starting at this `strength`."""
+        # Its callback imports PEFT by way of `TrainerCallback`, which a prediction does not need.
+        from hf_incremental.strategies.shutoff.strategy import ShutOff
+
         adaptive = AdaptiveRegularisation(strength)
         methods: dict[str, list[Strategy]] = {"shutoff": [ShutOff(fisher, adaptive)], "ewc": [EWC(fisher, adaptive)]}
         return [*methods.get(config.protection(self.protects_weights) or "", ()), adaptive]

@@ -5,6 +5,15 @@ from typing import TypeVar
 from hf_incremental.architecture import unwrapped
 from hf_incremental.errors import IncrementalError
 from hf_incremental.tasks.base import TaskType
+from hf_incremental.tasks.causal_lm import CausalLM
+from hf_incremental.tasks.masked_lm import MaskedLM
+from hf_incremental.tasks.multi_label import MultiLabel
+from hf_incremental.tasks.regression import Regression
+from hf_incremental.tasks.seq2seq import Seq2Seq
+from hf_incremental.tasks.single_label import SingleLabel
+from hf_incremental.tasks.tagging import Tagging
+from hf_incremental.tasks.traits import TRAITS, Traits
+from hf_incremental.tasks.undeclared import Undeclared
 from hf_incremental.types import Collator, Model
 
 Registered = TypeVar("Registered", bound=type[TaskType])
@@ -25,6 +34,7 @@ def register_task_type(task_type: Registered) -> Registered:
         ... class QuestionAnswering(TaskType): ...
     """
     _LATEST_FIRST.insert(0, task_type)
+    TRAITS[task_type.name] = Traits(task_type.has_labels, task_type.pipeline, task_type.pipeline_options)
     return task_type
 
 
@@ -45,3 +55,7 @@ def task_type(model: Model, collator: Collator | None = None, keep_columns: bool
         f"No task type matches a {type(unwrapped(model)).__name__}. The task types are {known}. Load the model with "
         "the class of one of them, or add one with `register_task_type`."
     )
+
+
+for _type in (Undeclared, SingleLabel, MultiLabel, Regression, Tagging, CausalLM, Seq2Seq, MaskedLM):
+    register_task_type(_type)

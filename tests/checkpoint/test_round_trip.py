@@ -11,7 +11,7 @@ import pytest
 import torch
 from huggingface_hub import constants
 
-from hf_incremental.checkpoint.locate import read_manifest
+from hf_incremental.checkpoint.sources import read_manifest
 from tests.checkpoint import round_trip
 from tests.checkpoint.round_trip import LANGUAGE_TASK, TASKS, Case
 

@@ -14,8 +14,9 @@ from transformers import AutoModelForSequenceClassification
 
 from hf_incremental import CheckpointError
 from hf_incremental.checkpoint.containment import check_model
-from hf_incremental.checkpoint.locate import find_state, read_manifest
+from hf_incremental.checkpoint.locate import find_state
 from hf_incremental.checkpoint.manifest import file_checksum, sealed
+from hf_incremental.checkpoint.sources import read_manifest
 from hf_incremental.hub.upload import Upload
 from tests import tiny
 from tests.checkpoint.stored import LOADERS

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModel, AutoModelForMaskedLM
 
 from hf_incremental import CheckpointError, IncrementalTrainer, attach_ssfn_head
-from hf_incremental.checkpoint.locate import read_manifest
+from hf_incremental.checkpoint.sources import read_manifest
 from tests import tiny
 from tests.files.exports import WRITERS
 from tests.hub.conftest import hub  # noqa: F401

@@ -7,8 +7,9 @@ from transformers import AutoModelForCausalLM
 
 from hf_incremental import CheckpointError
 from hf_incremental.checkpoint.adapters import is_adapter, load_adapter
-from hf_incremental.checkpoint.locate import attach, find_state, read_manifest
+from hf_incremental.checkpoint.locate import attach, find_state
 from hf_incremental.checkpoint.save import save_checkpoint
+from hf_incremental.checkpoint.sources import read_manifest
 from tests import tiny
 from tests.checkpoint.test_adapters import lora, taught, wrapped
 from tests.checkpoint.test_task_types import language_model

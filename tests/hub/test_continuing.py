@@ -4,7 +4,8 @@ import pytest
 from transformers import AutoModel, pipeline
 
 from hf_incremental import CheckpointError, attach_ssfn_head, rename_label
-from hf_incremental.checkpoint.locate import find_state, read_manifest
+from hf_incremental.checkpoint.locate import find_state
+from hf_incremental.checkpoint.sources import read_manifest
 from tests import tiny
 from tests.hub.server import CUT
 from tests.tiny import FIRST, SECOND, THIRD

@@ -4,7 +4,7 @@ import pytest
 from transformers import TrainerCallback
 
 from hf_incremental import CheckpointError, IncrementalError, rename_label
-from hf_incremental.checkpoint.locate import read_manifest
+from hf_incremental.checkpoint.sources import read_manifest
 from tests import tiny
 from tests.hub.server import CUT, CUT_AFTER, Refusal
 from tests.tiny import FIRST, SECOND, THIRD

@@ -6,7 +6,7 @@ import pytest
 import trl
 
 from hf_incremental import CheckpointError, IncrementalConfig, IncrementalTrainerMixin
-from hf_incremental.checkpoint.locate import read_manifest
+from hf_incremental.checkpoint.sources import read_manifest
 from tests import tiny
 from tests.checkpoint.test_task_types import language_model
 from tests.hub.test_failures import NoSteps

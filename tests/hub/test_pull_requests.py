@@ -3,7 +3,7 @@
 import pytest
 
 from hf_incremental import CheckpointError, IncrementalError
-from hf_incremental.checkpoint.locate import read_manifest
+from hf_incremental.checkpoint.sources import read_manifest
 from hf_incremental.hub.push import push
 from hf_incremental.hub.repository import Repository
 from hf_incremental.hub.upload import ROWS, Upload

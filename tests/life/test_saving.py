@@ -18,8 +18,9 @@ from transformers import BertForSequenceClassification
 
 from hf_incremental import CheckpointError, retire_label
 from hf_incremental.checkpoint import publish
-from hf_incremental.checkpoint.locate import find_state, read_manifest
+from hf_incremental.checkpoint.locate import find_state
 from hf_incremental.checkpoint.manifest import sealed
+from hf_incremental.checkpoint.sources import read_manifest
 from hf_incremental.trainer.task import Task
 from tests import tiny
 from tests.tiny import FIRST, SECOND, THIRD

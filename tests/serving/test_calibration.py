@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from hf_incremental import CheckpointError, Predictor
-from hf_incremental.checkpoint.locate import read_manifest
 from hf_incremental.checkpoint.manifest import sealed
+from hf_incremental.checkpoint.sources import read_manifest
 from hf_incremental.serving import calibration
 from hf_incremental.state import State
 from hf_incremental.strategies.alignment.statistics import LabelStatistics
