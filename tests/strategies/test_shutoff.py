@@ -4,9 +4,11 @@ import copy
 
 import pytest
 import torch
-from transformers import Trainer
+from transformers import Trainer, TrainerCallback
 
 from hf_incremental import FisherShutoffCallback, IncrementalError, add_labels, compute_fisher
+from hf_incremental.strategies.shutoff import pull_back
+from hf_incremental.strategies.shutoff.hard import zeroing_hook
 from tests import tiny
 
 
@@ -41,6 +43,56 @@ def test_hard_frozen_weights_stay_bit_identical_under_weight_decay(make_trainer,
     assert 0 < callback.masks[name].float().mean() < 1
     assert (model.get_parameter(name) != before[name])[~callback.masks[name]].all()
     assert not callback.masks["classifier.weight"][3:].any()
+
+
+class Meddler(TrainerCallback):
+    """Does `action` before the third step of the optimizer."""
+
+    def __init__(self, action):
+        self.action = action
+
+    def on_pre_optimizer_step(self, args, state, control, **kwargs):
+        if state.global_step == 2:
+            self.action()
+
+
+@pytest.mark.parametrize(
+    ("settings", "meddling", "restores"),
+    [
+        ({}, None, 1),
+        ({"optim": "sgd"}, None, 1),
+        ({"weight_decay": 1e-9}, None, 5),
+        ({"optim": "adafactor"}, None, 5),
+        ({}, "gradients", 4),
+        ({}, "share", 4),
+    ],
+)
+def test_hard_frozen_weights_are_restored_only_if_they_may_have_moved(
+    make_trainer, prepared, monkeypatch, settings, meddling, restores
+):
+    model, importance, rows = prepared
+    before, callback = tiny.weights(model), FisherShutoffCallback(model, importance, mode="hard")
+    calls, restore = [], pull_back.HeldWeights.restore
+    monkeypatch.setattr(pull_back.HeldWeights, "restore", lambda held: calls.append(restore(held)))
+    actions = {
+        None: lambda: None,
+        "gradients": lambda: [one.grad.add_(1) for one in model.parameters() if one.grad is not None],
+        "share": lambda: callback.set_share(0.55),
+    }
+    callbacks = [Meddler(actions[meddling]), callback]
+    make_trainer(model, rows, cls=Trainer, trainer_kwargs={"callbacks": callbacks}, max_steps=5, **settings).train()
+    assert len(calls) == restores
+    for name, mask in callback.masks.items():
+        assert torch.equal(model.get_parameter(name)[mask], before[name][mask])
+
+
+@pytest.mark.parametrize("sparse", [False, True])
+def test_only_the_shut_off_gradients_of_a_large_table_are_zeroed(sparse):
+    table, mask = torch.nn.Embedding(5000, 4, sparse=sparse), (torch.rand(5000, 4) < 0.5) & (torch.rand(5000, 1) < 0.1)
+    assert pull_back.few_held_rows(mask) is not None
+    table.weight.register_post_accumulate_grad_hook(zeroing_hook(mask, sparse))
+    table(torch.arange(5000)).sum().backward()
+    assert torch.equal(table.weight.grad.to_dense() == 0, mask)
 
 
 def test_masks_come_before_clipping(make_trainer, prepared):

@@ -3,7 +3,6 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from typing import Any
 
 import torch
@@ -17,6 +16,7 @@ from hf_incremental.backend.sharding import is_sharded, local, part_for, reshard
 from hf_incremental.config import DEFAULT_ALPHA, DEFAULT_SHARE, IncrementalConfig
 from hf_incremental.strategies.fisher.importance import Ranking, fitted_to
 from hf_incremental.strategies.shutoff.activations import WATCHED, Activations, readers_of
+from hf_incremental.strategies.shutoff.hard import Stillness, zeroing_hook
 from hf_incremental.strategies.shutoff.pull_back import HeldWeights
 
 
@@ -61,6 +61,7 @@ class FisherShutoffCallback(TrainerCallback):
         self._hooks = ExitStack()
         self._held: list[tuple[HeldWeights, list[nn.Parameter], Tensor]] = []
         self._activations: Activations | None = None
+        self._stillness = Stillness()
         self._layers: list[str] = []
         self._betas, self._scale = torch.zeros(0), torch.ones(())
         self._args: TrainingArguments | None = None
@@ -130,6 +131,7 @@ class FisherShutoffCallback(TrainerCallback):
         optimizer: Optimizer | None = None,
         **kwargs: Any,
     ) -> None:
+        self._stillness.before_step(optimizer)
         if scaler := getattr(optimizer, "scaler", None):
             self._scale = scaler.scale(torch.ones((), device=args.device))
 
@@ -144,7 +146,7 @@ class FisherShutoffCallback(TrainerCallback):
     ) -> None:
         if self._activations is None:
             # A zero gradient does not stop weight decay or momentum.
-            for held, *_ in self._held:
+            for held, *_ in self._held if self._stillness.needs_restoring() else ():
                 held.restore()
             return
         sums = self._activations.sums()
@@ -189,7 +191,7 @@ class FisherShutoffCallback(TrainerCallback):
     @torch.no_grad()
     def _attach(self, args: TrainingArguments) -> None:
         self.detach()
-        self._args = args
+        self._args, self._stillness = args, Stillness()
         reshard(self._model)
         # A wrapper for many processes has already noted which gradients to wait for.
         if not (self._is_driven or args.world_size > 1 or args.fsdp):
@@ -207,9 +209,12 @@ class FisherShutoffCallback(TrainerCallback):
             self._anchors[name] = part_for(parameter, self._anchors[name]).to(parameter.dtype)
             if mask.numel():
                 groups[mask.device, parameter.dtype].append((layer_name, parameter, self._anchors[name], mask))
+            if self.hard and mask.numel():
+                self._stillness.watch(local(parameter), self._anchors[name], mask)
             if self.hard and not self._is_driven:
                 # A callback runs after clipping, when the shut-off gradients have already shrunk the others.
-                self._hooks.enter_context(parameter.register_post_accumulate_grad_hook(partial(_zero, ~mask)))
+                zero = zeroing_hook(mask, isinstance(layer, nn.Embedding) and layer.sparse)
+                self._hooks.enter_context(parameter.register_post_accumulate_grad_hook(zero))
         self._layers = list(readers)
         numbers = {layer: number for number, layer in enumerate(readers)}
         for group in groups.values():
@@ -218,8 +223,3 @@ class FisherShutoffCallback(TrainerCallback):
             self._held.append((HeldWeights(list(map(local, parameters)), anchors, masks), list(parameters), own))
         if not self.hard:
             self._activations = Activations(self._model, readers, args.device, self._hooks, self._is_idle)
-
-
-def _zero(free: Tensor, parameter: Tensor) -> None:
-    if parameter.grad is not None:
-        local(parameter.grad).mul_(free)

@@ -26,6 +26,15 @@ def _flat(values: Tensor) -> Tensor:
     return values.as_strided((values.numel(),), (1,))
 
 
+def few_held_rows(mask: Tensor) -> Tensor | None:
+    """Those of a table that has few, so that the others are worth passing over."""
+    # On an accelerator, the further kernels would take longer than the pass that they save.
+    if not (mask.is_cpu and mask.ndim == 2 and len(mask) >= _TABLE_ROWS):
+        return None
+    rows = mask.any(1).nonzero()[:, 0]
+    return rows if 0 < len(rows) <= _TABLE_SHARE * len(mask) else None
+
+
 @dataclass
 class _Window:
     """A range of the mask, and the pieces of tensors that lie in it."""
@@ -63,9 +72,7 @@ class HeldWeights:
         weights, anchors, masks = list(weights), list(anchors), list(masks)
         self._tables: dict[int, _Table] = {}
         for index, held in enumerate(masks):
-            # On an accelerator, the further kernels would take longer than the pass that they save.
-            rows = held.any(1).nonzero()[:, 0] if held.is_cpu and held.ndim == 2 and len(held) >= _TABLE_ROWS else None
-            if rows is not None and 0 < len(rows) <= _TABLE_SHARE * len(held):
+            if (rows := few_held_rows(held)) is not None:
                 self._tables[index] = _Table(weights[index], rows, weights[index][rows])
                 weights[index], anchors[index], masks[index] = (
                     self._tables[index].copy,
