@@ -4,10 +4,14 @@ READY := .venv/.ready
 PEERS := .venv-peers
 LOWEST := .venv-lowest
 
-.PHONY: demo test test-accuracy test-lowest test-matrix test-gpu benchmark benchmark-accuracy benchmark-chat benchmark-gpu lint
+.PHONY: demo docs test test-accuracy test-lowest test-matrix test-gpu benchmark benchmark-accuracy benchmark-chat benchmark-gpu lint
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py
+
+# mkdocstrings formats signatures with the ruff that it finds on the path.
+docs: $(READY)
+	PATH="$(CURDIR)/$(BIN):$$PATH" mkdocs build --strict
 
 test: $(READY)
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 4
@@ -44,7 +48,7 @@ lint: $(READY)
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet -c constraints.txt -e '.[dev]'
+	$(BIN)/python -m pip install --quiet -c constraints.txt -e '.[dev,docs]'
 	touch $@
 
 # Each package that pyproject.toml gives a lower bound is installed at that bound.

@@ -45,7 +45,11 @@ def stand_ins(tmp_path_factory):
     torch.manual_seed(0)
     sizes = {"vocab_size": len(tokenizer), "max_position_embeddings": 64}
     vision = AutoConfig.for_model("dinov2", hidden_size=32, num_hidden_layers=1, num_attention_heads=2, image_size=28)
+    sentiment = tiny.classifier(id2label={0: "NEGATIVE", 1: "POSITIVE"}, **sizes)
+    # A bias that has left zero marks a head as trained.
+    torch.nn.init.constant_(sentiment.classifier.bias, 0.01)
     parts = {
+        "distilbert/distilbert-base-uncased-finetuned-sst-2-english": (sentiment, tokenizer),
         "sentence-transformers/all-MiniLM-L6-v2": (AutoModel.from_config(tiny.config(**sizes)), tokenizer),
         "distilbert/distilgpt2": (AutoModelForCausalLM.from_config(tiny.config("gpt2", **sizes)), tokenizer),
         "facebook/dinov2-small": (AutoModel.from_config(vision), ViTImageProcessorPil(size=28)),

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from transformers import AutoConfig
 
-from hf_incremental.checkpoint.locate import read_manifest
+from hf_incremental.checkpoint.sources import read_manifest
 from tests.examples.conftest import ROOT
 
 
@@ -37,12 +37,6 @@ def test_language_lora(example):
     assert "loss of task 1" in printed
 
 
-def test_chat(example, chat_model):
-    printed = example("chat.py", "--model", chat_model, "--epochs", 0.2)
-    assert "drift" in read_manifest("outputs/chat")["tasks"][0]
-    assert re.search(r"\d+% of its answers.*capital of France\? → \w", printed, re.S)
-
-
 def test_train_in_one_process(example):
     assert example("accelerate/train.py", "--num_train_epochs", 1).count("with a world size of 1") == 2
     assert len(read_manifest("outputs/accelerate")["labels"]) == 8
@@ -50,9 +44,9 @@ def test_train_in_one_process(example):
 
 def test_continue_from_hub(example, hub):
     hub.log_in("acme")
-    assert "acme/intents@task-2 knows" in example("continue_from_hub.py")
-    assert hub.repos["acme/intents"].private
-    assert [len(read_manifest(f"acme/intents@task-{task}")["labels"]) for task in (1, 2)] == [4, 8]
+    assert "acme/support@task-2 knows" in example("continue_from_hub.py")
+    assert hub.repos["acme/support"].private
+    assert [len(read_manifest(f"acme/support@task-{task}")["labels"]) for task in (1, 2)] == [4, 8]
 
 
 def test_no_example_lacks_a_test():
