@@ -10,6 +10,7 @@ FAIR_PRICE = 0.25
 KEPT_GAIN = 0.9
 # A stated limit is aimed at from below, since the rows that measure it are few.
 MARGIN = 0.7
+# One check moves α or λ, and the odds of the shut-off share, by at most these steps, up or down.
 STRENGTH_STEP = 4.0
 STRENGTH_RANGE = (1e-3, 1e3)
 SHARE_ODDS_STEP = 2.0

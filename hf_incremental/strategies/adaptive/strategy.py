@@ -13,7 +13,9 @@ from hf_incremental.strategies.adaptive.schedule import MARGIN, Adaptation, exce
 from hf_incremental.strategies.base import Strategy
 from hf_incremental.strategies.context import TaskContext
 
+# Each check waits for the device. The interval is rounded down, so a task can have up to twice as many.
 MAX_CHECKS = 32
+# A check reads at most so many old examples, fewer if they are long, and this share as many new ones.
 OLD_ROWS, OLD_TOKENS = 256, 3072
 NEW_SHARE = 1 / 3
 # Examples trained on, for each that a check reads. Training one costs about three forward passes.

@@ -12,6 +12,7 @@ from hf_incremental.data.sampling import shuffled
 from hf_incremental.strategies.base import Strategy
 from hf_incremental.strategies.context import TaskContext
 
+# Norms that have never seen data take their running statistics from so many of the task's examples.
 CALIBRATION_ROWS = 256
 _NORMS = nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d | nn.SyncBatchNorm
 

@@ -19,6 +19,7 @@ from hf_incremental.strategies.base import Strategy
 from hf_incremental.strategies.context import TaskContext
 from hf_incremental.strategies.distillation.token_losses import DISTILL_SCALE
 
+# Old examples that each step replays, in a pass of its own, for each new one.
 REPLAY_PER_NEW_ROW = 0.25
 # Small steps need this many conversations, or three for four new examples. With fewer, short questions or
 # instructions are lost.

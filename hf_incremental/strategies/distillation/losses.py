@@ -7,7 +7,9 @@ from torch.nn import functional
 
 from hf_incremental.strategies.alignment.statistics import LabelStatistics
 
+# As Learning without Forgetting was published.
 TEMPERATURE = 2.0
+# Keeps the whitening in `feature_metric` mild.
 METRIC_SHRINKAGE = 3.0
 Divergence = Callable[[Tensor, Tensor], Tensor]
 """From the present and the previous logits."""

@@ -14,6 +14,7 @@ from hf_incremental.strategies.fisher.padding_effect import Losses, batchable_gr
 
 __all__ = ["Losses", "squared_gradients"]
 
+# So many rows of the first batch confirm that no row's gradient reaches another's.
 _CHECKED_ROWS = 3
 
 

@@ -17,6 +17,7 @@ from hf_incremental.strategies.fisher.diagonal import fisher_of
 from hf_incremental.strategies.fisher.importance import Importance
 from hf_incremental.strategies.fisher.sharded import ShardedFisher
 
+# Importance is measured on a sample, so that its cost does not grow with the task.
 MIN_ROWS, MAX_ROWS = 16, 256
 # Importance that no protection has asked for is only stored, and should cost little beside the task.
 SPARE_TOKENS, SPARE_ONE_IN = 1024, 32

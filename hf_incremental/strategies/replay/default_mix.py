@@ -9,6 +9,7 @@ from hf_incremental.strategies.replay.border_control import border_points
 from hf_incremental.strategies.replay.fdr import core_points
 from hf_incremental.strategies.replay.selection import Candidates, Selection
 
+# On Banking77, Border Control alone keeps less than FDR, and this share of it does no measurable harm.
 BORDER_SHARE = 0.2
 
 

@@ -5,8 +5,11 @@ from collections.abc import Iterator
 import numpy as np
 from torch.utils.data import Sampler
 
+# An epoch's replay follows the size of the task, so that its cost does not grow with the history.
 REPLAY_PER_NEW_ROW = 0.5
+# A small task still draws so many, where they are stored.
 MIN_REPLAY_ROWS = 256
+# No stored example is drawn more often in an epoch.
 MAX_REPEATS = 8
 # Sorting within so many batches removes most padding, and leaves the batches' company to chance.
 POOL_BATCHES = 16
