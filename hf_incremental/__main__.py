@@ -1,5 +1,3 @@
-import sys
+from hf_incremental.cli import script
 
-from hf_incremental.cli import main
-
-sys.exit(main())
+script()

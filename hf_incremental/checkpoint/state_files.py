@@ -1,6 +1,7 @@
 """Write a state's files, read them, and check them against a model."""
 
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from pathlib import Path
 
@@ -88,6 +89,24 @@ def write_state(state: State, model_folder: Path) -> None:
     files = [path.relative_to(model_folder).as_posix() for path in model_folder.rglob("*") if path.is_file()]
     weights = model_folder / (ADAPTER_WEIGHTS if holds_adapter(model_folder) else WEIGHTS)
     folder = model_folder / FOLDER
+    with ThreadPoolExecutor(1) as pool:
+        weights_checksum = pool.submit(file_checksum, weights)
+        checksums = _write_files(state, folder)
+    manifest = {
+        "format_version": FORMAT_VERSION,
+        "written_by": f"hf_incremental {__version__}",
+        **{key: getattr(state, key) for key in ("id", *_DESCRIBED, "lineage")},
+        **({"calibration": state.calibration} if state.calibration else {}),
+        "unlisted": state.ledger.unlisted,
+        "files": sorted(files),
+        "weights_checksum": weights_checksum.result(),
+        "checksums": checksums,
+    }
+    (folder / MANIFEST).write_bytes(sealed(manifest))
+
+
+def _write_files(state: State, folder: Path) -> dict[str, str]:
+    """All but the manifest. Returns their checksums."""
     folder.mkdir()
     for name, part in _TENSOR_FILES.items():
         if tensors := getattr(state, part):
@@ -100,17 +119,7 @@ def write_state(state: State, model_folder: Path) -> None:
         parquet.write_table(
             ledger.replace_schema_metadata(), folder / LEDGER, use_dictionary=["label", "count", "task"]
         )
-    manifest = {
-        "format_version": FORMAT_VERSION,
-        "written_by": f"hf_incremental {__version__}",
-        **{key: getattr(state, key) for key in ("id", *_DESCRIBED, "lineage")},
-        **({"calibration": state.calibration} if state.calibration else {}),
-        "unlisted": state.ledger.unlisted,
-        "files": sorted(files),
-        "weights_checksum": file_checksum(weights),
-        "checksums": {path.name: file_checksum(path) for path in sorted(folder.iterdir())},
-    }
-    (folder / MANIFEST).write_bytes(sealed(manifest))
+    return {path.name: file_checksum(path) for path in sorted(folder.iterdir())}
 
 
 def read_state(fetch: Callable[[str], bytes], source: str) -> State:

@@ -7,15 +7,20 @@ import sys
 import tempfile
 from collections.abc import Sequence
 from contextlib import redirect_stderr, redirect_stdout, suppress
-from typing import TextIO
+from typing import NoReturn, TextIO
 
 from hf_incremental.cli.arguments import parse, with_flags
-from hf_incremental.cli.start import exiting_on_signals, imported
+from hf_incremental.cli.start import exit_after, exiting_on_signals, imported
 from hf_incremental.errors import IncrementalError
 
 MISTAKE = 2
 INTERRUPTED = 130
 _SHARED = ("learn", "prepare")
+
+
+def script() -> NoReturn:
+    """The command, as a process of its own."""
+    exit_after(main)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

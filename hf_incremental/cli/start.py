@@ -1,5 +1,6 @@
 """Import a subcommand, and tune a process that is the command's own. A library could not do that to its user's."""
 
+import atexit
 import ctypes
 import gc
 import os
@@ -7,10 +8,11 @@ import platform
 import signal
 import sys
 import threading
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from importlib import import_module
 from types import ModuleType
+from typing import NoReturn
 
 # From glibc's malloc.h.
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
@@ -46,6 +48,22 @@ def exiting_on_signals() -> Iterator[None]:
             if (number := getattr(signal, name, None)) and signal.getsignal(number) is signal.SIG_DFL:
                 undo.callback(signal.signal, number, signal.signal(number, lambda number, _: sys.exit(128 + number)))
         yield
+
+
+def exit_after(main: Callable[[], int]) -> NoReturn:
+    """Exit with its status, without the fifth of a second in which Python and torch take their objects apart."""
+    status: int | None = None
+
+    # Registered first, so it runs once threads have been joined and all that `main` registers has run.
+    @atexit.register
+    def leave() -> None:
+        with suppress(OSError):
+            if status is not None:
+                for stream in filter(None, (sys.stdout, sys.stderr)):
+                    stream.flush()
+                os._exit(status)
+
+    sys.exit(status := main())
 
 
 def _keep_freed_memory() -> None:

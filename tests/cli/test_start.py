@@ -1,4 +1,4 @@
-"""A command imports only the libraries that it uses, since they take most of a short call's time."""
+"""A command imports only the libraries that it uses, and exits at once: those are most of a short call's time."""
 
 import json
 import runpy
@@ -47,3 +47,24 @@ def test_the_traits_of_a_task_type_are_those_of_its_class():
     unregistered = runpy.run_path(traits.__file__)["traits_named"]
     for one in task_types():
         assert unregistered(one.name) == (one.has_labels, one.pipeline, one.pipeline_options)
+
+
+def test_a_quick_exit_keeps_the_status_the_output_and_the_clean_up():
+    script = """
+import atexit, threading
+from hf_incremental.cli.start import exit_after
+
+class Teardown:
+    def __del__(self, write=__import__("os").write):
+        write(1, b"teardown")
+
+def main():
+    atexit.register(print, "cleaned", end="")
+    threading.Timer(0.1, print, ["joined"]).start()
+    return 3
+
+left = Teardown()
+exit_after(main)
+"""
+    done = subprocess.run([sys.executable, "-E", "-B", "-c", script], capture_output=True, text=True)
+    assert (done.returncode, done.stdout, done.stderr) == (3, "joined\ncleaned", "")
