@@ -1,11 +1,12 @@
 """How far a chat model has moved from a baseline's answers to general requests."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
@@ -20,9 +21,28 @@ from hf_incremental.files.conversations import Conversation
 ANSWER_TOKENS = 24
 # An answer has changed if its mean divergence is above this, in nats a token.
 CHANGED = 0.5
+# Or if it now opens with a token that has become so many times as likely. One token can turn an answer into the new
+# task's reply, while the mean stays low because the model would still go on with the old answer if led to.
+NEW_OPENING = 20
 WORST = 3
 DESCRIPTION = "Measuring drift"
 TargetLogits = Callable[[nn.Module, Batch], Tensor]
+
+
+class Movement(NamedTuple):
+    """Of one answer. The changed ones sort last."""
+
+    is_changed: bool
+    divergence: float
+
+    @classmethod
+    def of(cls, logits: Tensor, previous: Tensor, ids: Tensor) -> "Movement":
+        mean = float(divergence(logits, previous, ids).mean().nan_to_num(100, 100).clamp(min=0))
+        present, opening = logits[0].float().log_softmax(-1).max(-1)
+        # A token that was not among the likeliest was at most as likely as the last of them.
+        before = previous[0].where(ids[0] == opening, previous[0, -1]).max()
+        is_new = opening != ids[0, 0] and present - before > math.log(NEW_OPENING)
+        return cls(mean > CHANGED or bool(is_new), mean)
 
 
 @dataclass
@@ -43,15 +63,15 @@ class Baseline:
 
     def drift(self, inference: Inference, target_logits: TargetLogits) -> dict[str, Any]:
         """The divergence from the baseline along its answers, and the share of them that have changed."""
-        divergences, kinds = self._divergences(inference, target_logits), defaultdict(list)
-        for (kind, _), value in zip(self.requests, divergences, strict=True):
+        movements, kinds = self._movements(inference, target_logits), defaultdict(list)
+        for (kind, _), value in zip(self.requests, movements, strict=True):
             kinds[kind].append(value)
-        worst = sorted(range(len(divergences)), key=lambda at: -divergences[at])[:WORST]
+        worst = sorted(range(len(movements)), key=movements.__getitem__, reverse=True)[:WORST]
         text = partial(self.template.tokenizer.decode, skip_special_tokens=True)
         shown = [
             {"request": self.requests[at][1].messages[-1]["content"], "kind": self.requests[at][0]}
             | {
-                "divergence": divergences[at],
+                "divergence": movements[at].divergence,
                 "before": text(self.answers[at].written()),
                 "after": text(after.written()),
             }
@@ -59,9 +79,9 @@ class Baseline:
                 worst, _answers(inference, self.template, [self.requests[at][1] for at in worst]), strict=True
             )
         ]
-        return _summary(divergences) | {"kinds": {kind: _summary(own) for kind, own in kinds.items()}, "worst": shown}
+        return _summary(movements) | {"kinds": {kind: _summary(own) for kind, own in kinds.items()}, "worst": shown}
 
-    def _divergences(self, inference: Inference, target_logits: TargetLogits) -> list[float]:
+    def _movements(self, inference: Inference, target_logits: TargetLogits) -> list[Movement]:
         inputs, found = ListedInputs([answer.example() for answer in self.answers], Padding()), {}
 
         def take(positions: Tensor, _: Batch) -> None:
@@ -70,17 +90,16 @@ class Baseline:
             for at, answer, own in zip(
                 positions.tolist(), answers, logits.split([len(one.targets) for one in answers]), strict=True
             ):
-                values = divergence(own, *(part.to(own.device) for part in answer.distributions()))
-                found[at] = float(values.mean().nan_to_num(100, 100).clamp(min=0))
+                found[at] = Movement.of(own, *(part.to(own.device) for part in answer.distributions()))
 
         inference.each_batch(inputs, take, DESCRIPTION)
         found = {at: value for share in gathered(found) for at, value in share.items()}
         return [found[at] for at in range(len(inputs))]
 
 
-def _summary(divergences: Sequence[float]) -> dict[str, float]:
-    changed = fmean(value > CHANGED for value in divergences)
-    return {"requests": len(divergences), "divergence": fmean(divergences), "changed": changed}
+def _summary(movements: Sequence[Movement]) -> dict[str, float]:
+    changed, divergences = zip(*movements, strict=True)
+    return {"requests": len(movements), "divergence": fmean(divergences), "changed": fmean(changed)}
 
 
 def _requests(template: ChatTemplate) -> Iterator[tuple[str, Conversation]]:
