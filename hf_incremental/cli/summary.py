@@ -84,7 +84,8 @@ def summary(history: Sequence[dict[str, Any]], ssfn: bool, output: Path, wrong: 
         lines[name] = text + (f" ({measured['loss_before']:.4g} before this task)" if "loss_before" in measured else "")
     if left_out := measured.get("trained_rows_left_out"):
         lines["Left out"] = f"{counted(left_out)} of --eval that the model was trained on"
-    if forgetting := verdict(history):
+    # An SSFN head stores no rows, so the line on --eval has said all that there is to say.
+    if (forgetting := verdict(history)) and not (ssfn and "rows" not in measured):
         lines["Forgetting"] = forgetting
     drift = ["", *drift_lines(task["drift"])] if "drift" in task else []
     method = "the SSFN head" if ssfn else "fine-tuning"

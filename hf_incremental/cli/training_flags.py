@@ -28,7 +28,11 @@ DEFAULTS = {
     "logging_strategy": "no",
     "disable_tqdm": False,
 }
-_USUAL = {"learning_rate": 1e-4, "gradient_accumulation_steps": 1, "gradient_checkpointing": False}
+_USUAL = {"learning_rate": 1e-4, "gradient_accumulation_steps": 1}
+# Transformers has renamed the first, and warns of it.
+_CHECKPOINTING = [
+    name for name in ("gradient_checkpointing", "activation_checkpointing") if hasattr(TrainingArguments, name)
+]
 
 
 def idle_flags(flags: list[str]) -> list[str]:
@@ -76,6 +80,9 @@ def training_arguments(
     ):
         # Passes outside the loop are then bounded by their tokens alone.
         values["per_device_eval_batch_size"] = task.inference_batch_size
+    checkpoints = defaults.pop("gradient_checkpointing", False)
+    if all(values[name] is None for name in _CHECKPOINTING):
+        values[_CHECKPOINTING[-1]] = checkpoints
     values |= {name: value for name, value in (_USUAL | defaults).items() if values[name] is None}
     size = values["per_device_train_batch_size"]
     values["per_device_eval_batch_size"] = values["per_device_eval_batch_size"] or size
