@@ -1,4 +1,4 @@
-"""The figures of docs/serving.md: exports, rejection and suggestions, beside adaptive-classifier."""
+"""Exports, rejection and suggestions, beside adaptive-classifier."""
 
 import argparse
 import random

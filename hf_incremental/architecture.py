@@ -20,6 +20,10 @@ def is_a(model: Model, suffix: str | tuple[str, ...]) -> bool:
     return any(one.__name__.endswith(suffix) for one in type(unwrapped(model)).__mro__)
 
 
+def is_stock(model: Model) -> bool:
+    return type(unwrapped(model)).__module__.startswith("transformers.")
+
+
 def is_tagger(model: Model) -> bool:
     return is_a(model, "ForTokenClassification")
 

@@ -67,6 +67,11 @@ class Ledger:
     def __len__(self) -> int:
         return int(self.rows["count"].sum())
 
+    @property
+    def is_blank(self) -> bool:
+        """Whether no task has had labelled rows."""
+        return not (len(self) or self.unlisted)
+
     def __add__(self, other: "Ledger") -> "Ledger":
         return replace(self, rows=_summed(self.rows, other.rows))
 

@@ -44,7 +44,7 @@ def compare(name: str, source: Path, work: Path, scratch: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path, help="The folder that docs/benchmarks.md describes.")
+    parser.add_argument("data", type=Path, help="The folder that docs/accuracy.md describes.")
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--work", type=Path, default=Path("outputs/accuracy"), help="Results here are not run again.")
     arguments = parser.parse_args()

@@ -97,17 +97,17 @@ def sentiment(data: Path) -> Data:
 
 
 def entities(data: Path) -> Data:
-    """Each task has its own sentences, and is tagged only for two of the six types."""
+    """Each task is tagged only for two of the six types. A sentence goes to the task of one of its entities, if any."""
     train, test = (
         pd.DataFrame(read_examples(str(data / "wnut17" / name), ReadOptions(), target="tags").rows.to_list())
         for name in ("train.conll", "test.conll")
     )
-    train = train[[set(row) != {"O"} for row in train["label"]]]
     types, chance = (
         split_labels({entity_type(tag) for row in train["label"] for tag in row} - {"O"}, TASKS, 0),
         random.Random(0),
     )
-    homes = [chance.choice([own for own in types if set(own) & set(map(entity_type, row))]) for row in train["label"]]
+    fitting = ([own for own in types if set(own) & set(map(entity_type, row))] for row in train["label"])
+    homes = [chance.choice(found or types) for found in fitting]
     parts = [train[[home == own for home in homes]] for own in types]
     tasks = [
         part.assign(label=[[tag if entity_type(tag) in own else "O" for tag in row] for row in part["label"]])
@@ -151,7 +151,7 @@ CASES = {
     "intents": Case("classification", ENCODER, intents, ((2e-4, 4), (4e-4, 4))),
     "images": Case("classification", "microsoft/resnet-18", images, ((3e-4, 4), (1e-3, 4))),
     "audio": Case("classification", "facebook/wav2vec2-base-960h", digits, ((1e-4, 6),)),
-    "multi-label": Case("multi-label", ENCODER, nlupp, ((5e-4, 8),)),
+    "multi-label": Case("multi-label", ENCODER, nlupp, ((3e-4, 16),)),
     "regression": Case("regression", ENCODER, sentiment, ((5e-5, 3), (2e-4, 3))),
     "tagging": Case("token-classification", ENCODER, entities, ((3e-4, 4),), TUNED),
     "causal": Case("causal-lm", "distilbert/distilgpt2", domains, ((2e-4, 2),), TUNED),

@@ -42,8 +42,9 @@ def rare_label(data: Path, out: Path) -> Iterator[str]:
             part.assign(label=part["label"].where(part["label"] == name, "other")) for part in (train, test)
         )
         rows = pd.concat([rows[rows["label"] == "other"][:5000], rows[rows["label"] == name][:3]])
-        runs.learn(ENCODER, rows, out, *FINETUNE, "--overwrite")
-        yield f"recall {right(out, scored).groupby(scored['label']).mean().round(3).to_dict()}"
+        for method in ("finetune", "ssfn"):
+            runs.learn(ENCODER, rows, out, "--method", method, "--overwrite")
+            yield f"{method}: recall {right(out, scored).groupby(scored['label']).mean().round(3).to_dict()}"
 
 
 def tiny_updates(data: Path, out: Path) -> Iterator[str]:
@@ -96,7 +97,7 @@ PARTS = {part.__name__: part for part in (regression, rare_label, tiny_updates, 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path, help="The folder that docs/benchmarks.md describes.")
+    parser.add_argument("data", type=Path, help="The folder that docs/accuracy.md describes.")
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
     arguments = parser.parse_args()
     for name in arguments.parts:

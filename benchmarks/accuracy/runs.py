@@ -9,6 +9,7 @@ from pathlib import Path
 
 import datasets
 import pandas as pd
+import torch
 import transformers
 
 from accuracy.cases import Case, Data
@@ -17,6 +18,7 @@ from hf_incremental.backend.products import bfloat16_is_native
 from hf_incremental.checkpoint.models import ModelSource, load_checkpoint
 from hf_incremental.data import Inference
 from hf_incremental.data.examples import Examples
+from hf_incremental.head import find_head
 from hf_incremental.tasks import task_type, task_type_named
 from hf_incremental.types import Model, Processor
 
@@ -70,6 +72,10 @@ def fresh(case: Case, data: Data) -> tuple[Model, Processor]:
         options = {"id2label": dict(enumerate(names)), "problem_type": task.problem_type}
         model = type(model).from_pretrained(case.model, **options, ignore_mismatched_sizes=True)
         model.config.pad_token_id = getattr(processor, "pad_token_id", None)
+    if case.task == "multi-label":
+        # From a bias of zero, the encoder collapses to the labels' shares.
+        shares = data.everything["label"].explode().value_counts()[names] / len(data.everything)
+        find_head(model).bias.data = torch.tensor(shares.to_numpy()).float().logit()
     if hasattr(model, "freeze_feature_encoder"):
         # SpecAugment's shortest masks would cover most of a spoken digit.
         model.freeze_feature_encoder()

@@ -60,7 +60,11 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
                 metavar="DIR",
                 help="Where the checkpoint goes. It may be the model's folder.",
             )
-            one.add_argument("--overwrite", action="store_true", help="Use DIR whatever it holds.")
+            one.add_argument(
+                "--overwrite",
+                action="store_true",
+                help="Save to DIR even if it holds other files, or a task or an edit that M lacks.",
+            )
         if name in ("merge", "forget", "rename"):
             one.add_argument("--note", metavar="TEXT", help="A remark for the history, which the report shows.")
         if reads:
@@ -91,9 +95,16 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     )
     learn.add_argument("--new-head", action="store_true", help="Drop a stock model's labels, such as ImageNet's.")
     learn.add_argument(
-        "--lora-rank", type=int, metavar="R", help="Train a new LoRA adapter of this rank, and save that."
+        "--lora-rank",
+        type=int,
+        metavar="R",
+        help="Train a new LoRA adapter of this rank, and save that. Needs hf-incremental[lora].",
     )
-    learn.add_argument("--load-in-4bit", action="store_true", help="Quantise an adapter's base model, as QLoRA does.")
+    learn.add_argument(
+        "--load-in-4bit",
+        action="store_true",
+        help="Quantise an adapter's base model, as QLoRA does. Needs hf-incremental[qlora]. Give it in each task.",
+    )
 
     prepare = command("prepare", "Give a trained model its importance and replay rows, without changing a weight.")
     prepare.add_argument("--data", metavar="OLD", help="A sample of the model's old data, if you have any.")
@@ -125,7 +136,9 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         "--reject", type=float, default=0.05, metavar="X", help="The share of such rows to reject. Default: 0.05."
     )
 
-    export = command("export", "Write a folder that ONNX Runtime serves, without torch.", saves=False)
+    export = command(
+        "export", "Write a folder that ONNX Runtime serves, without torch. Needs hf-incremental[onnx].", saves=False
+    )
     export.add_argument("--output", required=True, metavar="DIR", help="A new or empty folder, or an earlier export.")
     export.add_argument("--int8", action="store_true", help="Quantise the weights, for a smaller and quicker model.")
     export.add_argument("--data", help="Rows on which to compare the export with the checkpoint.")

@@ -13,7 +13,7 @@ from hf_incremental.checkpoint.layout import as_object, is_hub_id
 from hf_incremental.evaluation.transfer import MEASURES, accuracy_matrix, main_measure, measure_of, transfer_metrics
 from hf_incremental.hub.edits import with_edits
 from hf_incremental.hub.upload import Upload
-from hf_incremental.tasks.traits import traits_named as task_type_named
+from hf_incremental.tasks.traits import traits_named
 
 LISTED_LABELS = 500
 
@@ -57,12 +57,12 @@ def _pipeline(upload: Upload) -> str | None:
     processors = [file for name, file in upload.files.items() if name.endswith("processor_config.json")]
     described = " ".join(key for file in processors if isinstance(file, bytes) for key in json.loads(file))
     kind = "image" if "image_processor" in described else "audio" if "feature_extractor" in described else "text"
-    pipeline = task_type_named(upload.manifest["task"]).pipeline
+    pipeline = traits_named(upload.manifest["task"]).pipeline
     return pipeline and pipeline.format(kind)
 
 
 def _generated(upload: Upload, name: str, base: str | None, pipeline: str | None, tag: str | None) -> str:
-    manifest, task_type = upload.manifest, task_type_named(upload.manifest["task"])
+    manifest, task_type = upload.manifest, traits_named(upload.manifest["task"])
     history, measure = manifest["tasks"], measure_of(manifest["tasks"])
     matrix = accuracy_matrix(history)
 

@@ -25,10 +25,11 @@ class SSFNClassifier(ClassifierMixin, BaseEstimator):
     ``y`` holds a label for each row, or is a 0/1 matrix with a column for each label.
 
     Args:
-        update, num_layers, width, ridge, forgetting_factor, constrained: See :class:`SSFNSettings`.
+        update, num_layers, width, ridge, forgetting_factor, constrained: See `SSFNSettings`.
         threshold: ``predict`` abstains where the likeliest label's probability is below this. For a 0/1 matrix, it
             leaves out the labels whose probability is below this or below one half.
-        abstain_label: What ``predict`` returns for a row on which it abstains.
+        abstain_label: What ``predict`` returns for a row on which it abstains. Give it the labels' type, such as -1 for
+            integers, or scikit-learn's metrics refuse the mix.
         random_state: Fixes the random matrices.
 
     Attributes:

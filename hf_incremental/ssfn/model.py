@@ -185,7 +185,7 @@ def attach_ssfn_head(
             the embedding that the encoder was trained for, with all that its Sentence Transformers files declare.
         depths: Further hidden states to read, each averaged over its tokens: 0 is the embeddings, 1 the last layer.
         revision: The Hub revision that the encoder came from, in which to look for those files.
-        **settings: The fields of :class:`SSFNSettings`.
+        **settings: The fields of `SSFNSettings`.
 
     Returns:
         A model for `IncrementalTrainer`.

@@ -37,7 +37,7 @@ def hidden_labels(whole: Statistics, unknown: Statistics) -> tuple[Tensor, Stati
     return loss > limit * unknown.rows / whole.rows, lenient, fits[1]
 
 
-def may_hide(features: Tensor, targets: Tensor, unknown: Tensor) -> Tensor:
+def unlabeled_positives(features: Tensor, targets: Tensor, unknown: Tensor) -> Tensor:
     """The same for rows at hand, of whose `targets` some are `unknown`."""
     patterns, alike = unknown.unique(dim=1, return_inverse=True)
     whole, found = Statistics.of(features, targets), torch.zeros(len(alike), dtype=torch.bool)

@@ -108,9 +108,9 @@ class TaskContext:
         return self.changes.earlier if self.changes else self.previous.ledger if self.previous else Ledger()
 
     @property
-    def has_ledger(self) -> bool:
-        """Whether an earlier task has had labelled rows."""
-        return bool(len(self.ledger) or self.ledger.unlisted)
+    def pseudo_labelled(self) -> list[Record]:
+        """The replay examples of task 0, whose targets are the model's own predictions."""
+        return [record for record in self.replayed if not record["task"]]
 
     @property
     def has_unlabeled(self) -> bool:

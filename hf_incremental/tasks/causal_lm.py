@@ -61,7 +61,7 @@ class CausalLM(LanguageTask):
 
     def training_defaults(self, dataset: DatasetLike, processor: Processor) -> dict[str, float]:
         if not has_template(processor):
-            return {}
+            return super().training_defaults(dataset, processor)
         config, longest = self.model.config.get_text_config(), max(len(ids) for ids in dataset["input_ids"])
         width, is_adapter = config.hidden_size, bool(getattr(self.model, "peft_config", None))
         is_large = sum(parameter.numel() for parameter in self.model.parameters()) > LARGE

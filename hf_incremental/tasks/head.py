@@ -97,12 +97,12 @@ class HeadTask(TaskType):
             has = "An SSFN head keeps all that it needs" if is_ssfn(self.model) else "The model has learned nothing yet"
             raise IncrementalError(f"{has}, so unlabelled inputs are of no use. Leave them out.")
         inputs = self.inputs(Spool(dataset, MAX_UNLABELED) if is_stream(dataset) else dataset, context.processor)
-        found = self.guesses(inputs, sampled(len(inputs), MAX_UNLABELED), context.inference)
+        found = self.pseudo_labelled(inputs, sampled(len(inputs), MAX_UNLABELED), context.inference)
         # An output that has not been trained may win by chance.
         found.targets = [self.within(target, set(context.learned)) for target in found.targets]
         return found.only([at for at, target in enumerate(found.targets) if target is not None])
 
-    def guesses(self, inputs: DatasetInputs, positions: list[int], inference: Inference) -> Examples:
+    def pseudo_labelled(self, inputs: DatasetInputs, positions: list[int], inference: Inference) -> Examples:
         """Some of the inputs, with the model's own predictions as their targets."""
         return Examples(self, inputs, [()] * len(inputs), []).only(positions).self_labelled(inference)
 

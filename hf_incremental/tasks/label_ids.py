@@ -16,6 +16,7 @@ from hf_incremental.files.table import quoted
 from hf_incremental.head import displaced_labels
 from hf_incremental.strategies.context import TaskContext
 
+# A label of fewer rows is not checked.
 MIN_ROWS, ROWS_PER_LABEL = 10, 32
 # A label that the model has merely learned badly still gets about its share of the probability.
 SHARE_OF_CHANCE, RECALL = 0.25, 0.1

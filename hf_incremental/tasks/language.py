@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import pairwise
 from numbers import Integral
+from statistics import median
 from typing import Any, ClassVar
 
 from torch import Tensor, nn
@@ -40,6 +41,8 @@ SAMPLE_ROWS = 256
 FISHER_TOKENS = 8192
 # Beside replay, a stronger start costs much of the new task and saves little.
 FIRST_STRENGTH = 0.1
+# As a share of the weights' root mean square. This gives BERT 1e-4, GPT-2 2.5e-4 and T5 1e-3.
+RATE_BY_SIZE, RATES, SIZED_ROWS = 2e-3, (1e-4, 1e-3), 64
 
 
 class LanguageTask(TaskType):
@@ -67,6 +70,15 @@ class LanguageTask(TaskType):
             *regularisers,
             distillation,
         ]
+
+    def training_defaults(self, dataset: DatasetLike, processor: Processor) -> dict[str, float]:
+        """Adam's steps have the size of its rate, so larger weights need a higher one."""
+        sizes = [
+            float(weight.detach()[:SIZED_ROWS].float().square().mean().sqrt())
+            for name, weight in self.model.named_parameters()
+            if weight.ndim == 2 and weight.is_floating_point() and "lora_" not in name
+        ]
+        return {"learning_rate": min(max(RATE_BY_SIZE * median(sizes), RATES[0]), RATES[1])}
 
     def predicted(self, labels: Tensor) -> Tensor:
         """The token that the logits at each position are to predict."""

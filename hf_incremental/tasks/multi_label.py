@@ -1,5 +1,6 @@
 """Any number of labels an example."""
 
+import math
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ from torch.nn import functional
 from hf_incremental.data import Batch, DatasetInputs
 from hf_incremental.data.labels import namer, require_labels
 from hf_incremental.errors import DataError
-from hf_incremental.ssfn.partial_labels import UNKNOWN_WEIGHT, may_hide
+from hf_incremental.ssfn.partial_labels import UNKNOWN_WEIGHT, unlabeled_positives
 from hf_incremental.strategies.alignment.multi_label import MultiLabelAlignment
 from hf_incremental.strategies.alignment.strategy import Alignment
 from hf_incremental.strategies.base import Strategy
@@ -19,7 +20,10 @@ from hf_incremental.strategies.pseudo_rehearsal.strategy import RandomReplay
 from hf_incremental.strategies.pseudo_rehearsal.unlabeled import UnlabeledReplay, like_new_rows
 from hf_incremental.tasks.f1 import F1Task, f1
 from hf_incremental.tasks.sequence import SequenceTask, as_lists
-from hf_incremental.types import Outputs
+from hf_incremental.types import DatasetLike, Outputs, Processor
+
+# Adam's best rate rises as a model narrows, and a loss that is a mean over mostly absent labels needs all of it.
+NARROW, NARROW_RATE = 512, 3e-4
 
 
 def is_indicator(rows: Sequence[Any]) -> bool:
@@ -40,9 +44,15 @@ class MultiLabel(F1Task, SequenceTask):
     def _methods(self) -> tuple[list[Strategy], Alignment, Divergence]:
         return (
             [UnlabeledReplay(like_new_rows), RandomReplay()],
-            MultiLabelAlignment(may_hide, UNKNOWN_WEIGHT),
+            MultiLabelAlignment(unlabeled_positives, UNKNOWN_WEIGHT),
             sigmoid_divergence,
         )
+
+    def training_defaults(self, dataset: DatasetLike, processor: Processor) -> dict[str, float]:
+        is_narrow = (
+            self.model.main_input_name == "input_ids" and getattr(self.model.config, "hidden_size", math.inf) <= NARROW
+        )
+        return super().training_defaults(dataset, processor) | ({"learning_rate": NARROW_RATE} if is_narrow else {})
 
     def targets(self, inputs: DatasetInputs, names: Sequence[str]) -> list[Any]:
         lists = as_lists(require_labels(inputs))

@@ -50,6 +50,10 @@ class Seq2Seq(LanguageTask):
         )
         return InstructedSeq2Seq(self, context, instructions) if is_chat else self
 
+    def training_defaults(self, dataset: DatasetLike, processor: Processor) -> dict[str, float]:
+        """One that follows instructions has more to lose."""
+        return {} if self.chats(Inference(self.model), processor) else super().training_defaults(dataset, processor)
+
     def chats(self, inference: Inference, processor: Processor | None) -> bool:
         """Nothing in its configuration says so. A model that translates or summarises would repeat the question."""
         if self.model.main_input_name != "input_ids":

@@ -64,9 +64,9 @@ class Tagging(F1Task):
         check_new_types(examples := super().training_examples(dataset, context), context)
         return examples
 
-    def guesses(self, inputs: DatasetInputs, positions: list[int], inference: Inference) -> Examples:
+    def pseudo_labelled(self, inputs: DatasetInputs, positions: list[int], inference: Inference) -> Examples:
         """Only a word's first token has had a tag to learn."""
-        found, starts = super().guesses(inputs, positions, inference), inputs.word_ids()
+        found, starts = super().pseudo_labelled(inputs, positions, inference), inputs.word_ids()
         for tags, words in zip(found.targets, [starts[at] for at in positions], strict=True) if starts else ():
             tags[:] = [None if word is None else tag for tag, word in zip(tags, words, strict=True)]
         return found

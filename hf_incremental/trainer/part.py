@@ -1,5 +1,6 @@
 """What the parts of `IncrementalTrainerMixin` share."""
 
+from abc import abstractmethod
 from typing import TYPE_CHECKING
 
 from transformers import Trainer
@@ -39,11 +40,11 @@ class TrainerPart(_Base):
         found.max_length = self.incremental.after(state.settings if state else None).max_length
         return found
 
-    def _plan(self) -> Task:
-        raise NotImplementedError
+    @abstractmethod
+    def _plan(self) -> Task: ...
 
-    def _finish(self, logs: dict[str, float] | None = None) -> None:
-        raise NotImplementedError
+    @abstractmethod
+    def _finish(self, logs: dict[str, float] | None = None) -> None: ...
 
     def _overrides(self, method: str) -> bool:
         """Whether a subclass, or the trainer that the mixin is listed before, has its own."""

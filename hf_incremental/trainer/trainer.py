@@ -24,7 +24,7 @@ from transformers import (
 )
 from transformers.trainer_utils import PredictionOutput, TrainOutput, align_special_tokens, speed_metrics
 
-from hf_incremental.architecture import has_been_trained, is_ssfn, unwrapped
+from hf_incremental.architecture import has_been_trained, is_ssfn, is_stock
 from hf_incremental.backend.distributed import distributed_context, from_main
 from hf_incremental.backend.launches import use_one_gpu
 from hf_incremental.backend.quantisation import keep_differentiable
@@ -271,8 +271,7 @@ class IncrementalTrainerMixin(Publishing, Loading, Evaluating):
 
         is_own = self.compute_loss_func or self.label_smoother or self._overrides("compute_loss")
         in_step = not is_own and self._loop and self._loop.penalties.saw_own_loss
-        is_stock = type(unwrapped(self.model)).__module__.startswith("transformers.")
-        return head_loss(context, backward) if is_own or in_step or not is_stock else None
+        return head_loss(context, backward) if is_own or in_step or not is_stock(self.model) else None
 
     def _finish(self, logs: dict[str, float] | None = None) -> None:
         """With `logs`, log the task's metrics beside them."""

@@ -10,6 +10,7 @@ from hf_incremental.data.sampling import shuffled, turns
 from hf_incremental.strategies.alignment.statistics import LabelStatistics
 from hf_incremental.strategies.context import TaskContext
 
+# Under `rebuild_state`, so many of a file's known rows join the stored ones to give a label's statistics.
 REBUILT_ROWS_PER_LABEL = 100
 
 

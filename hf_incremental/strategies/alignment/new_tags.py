@@ -40,16 +40,16 @@ class NewTagOutputs(Strategy):
             set_head(context.model, context.examples.names, *head)
 
 
-def like_new_tags(context: TaskContext, guessed: Examples) -> Tensor:
+def like_new_tags(context: TaskContext, pseudo_labelled: Examples) -> Tensor:
     """The sentences in which a new type seems to be due an entity that the model has given to an old one. Where the
     model says "O", a new type is free to differ anyway."""
-    if not (len(guessed) and (head := _fitted_head(context, guessed))):
-        return torch.zeros(len(guessed), dtype=torch.bool)
-    is_entity = torch.tensor([name not in context.task_type.background for name in guessed.names])
+    if not (len(pseudo_labelled) and (head := _fitted_head(context, pseudo_labelled))):
+        return torch.zeros(len(pseudo_labelled), dtype=torch.bool)
+    is_entity = torch.tensor([name not in context.task_type.background for name in pseudo_labelled.names])
     return torch.tensor(
         [
             bool((is_entity[labels] & ~context.is_old[functional.linear(features, *head).argmax(1)]).any())
-            for features, labels in _features(context, guessed)
+            for features, labels in _features(context, pseudo_labelled)
         ]
     )
 

@@ -41,6 +41,10 @@ class PooledAlignment(Alignment, ABC):
     ) -> tuple[Tensor, Tensor]: ...
 
     @abstractmethod
+    def _start(self, context: TaskContext) -> None:
+        """Set the head that training begins with."""
+
+    @abstractmethod
     def _counts(self, context: TaskContext) -> Tensor: ...
 
     def _draws_features(self, context: TaskContext) -> bool:
@@ -56,10 +60,13 @@ class PooledAlignment(Alignment, ABC):
             empty = LabelStatistics.empty(find_head(context.model).in_features).grown(1)
             stored = LabelStatistics.from_tensors(found) if found else empty
             self._earlier = earlier_statistics(context, stored, lambda rows: torch.zeros(len(rows), dtype=torch.long))
-            guessed = [record for record in context.replayed if not record["task"]]
             # Statistics from `prepare` include inputs that have since been screened out.
-            if guessed and context.has_unlabeled and not (self._earlier.counts[0] and context.has_ledger):
-                old = context.examples.from_records(guessed)
+            if (
+                context.pseudo_labelled
+                and context.has_unlabeled
+                and (context.ledger.is_blank or not self._earlier.counts[0])
+            ):
+                old = context.examples.from_records(context.pseudo_labelled)
                 self._earlier = _plus(empty, old.features_and_losses(context.inference, "Computing features").features)
         return self._earlier
 
@@ -86,10 +93,6 @@ class PooledAlignment(Alignment, ABC):
             one.var(0, correction=0).mean() for one in (targets, self._previous(context, self._initial[:CHUNK_ROWS]))
         )
         self.loss_unit = float(max(spreads))
-
-    def _start(self, context: TaskContext) -> None:
-        """Set the head that training begins with."""
-        self._refit(context, list(range(len(context.training))), context.initial_features, self._drawn, self.seen)
 
     def _examples(
         self, context: TaskContext, positions: list[int], features: Tensor, weights: Tensor

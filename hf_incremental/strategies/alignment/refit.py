@@ -23,7 +23,7 @@ class WeightedFeatures:
     targets: Tensor
     weights: Tensor
     """How many rows each stands for."""
-    trust: Tensor
+    target_weights: Tensor
     """How much each target counts."""
 
     def __add__(self, other: "WeightedFeatures") -> "WeightedFeatures":
@@ -51,7 +51,7 @@ def logistic_head(rows: WeightedFeatures, weight: Tensor, bias: Tensor, seen: La
         optimizer.zero_grad()
         logits = start + functional.linear(inputs, change, offset)
         total = functional.binary_cross_entropy_with_logits(
-            logits, rows.targets, rows.weights[:, None] * rows.trust, reduction="sum"
+            logits, rows.targets, rows.weights[:, None] * rows.target_weights, reduction="sum"
         )
         total = (total + LOGISTIC_RIDGE * change.square().sum() + offset.square().sum() / 100) / rows.weights.sum()
         total.backward()
@@ -97,7 +97,7 @@ def descended_head(
         errors = loss(
             start[some] + functional.linear(inputs[some], change, offset), rows.targets[some], positions[some]
         )
-        errors = errors * rows.trust[some]
+        errors = errors * rows.target_weights[some]
         change.grad, offset.grad = errors.T @ inputs[some], errors.sum(0)
         optimizer.step()
         # The fewer examples there are for each feature, the more of the change is chance.

@@ -10,6 +10,7 @@ from hf_incremental.data.sampling import sampled
 
 POOLED = "pooled."
 """The start of the stored names of one Gaussian of all examples' features, whatever their labels."""
+# Each label keeps the directions in which it spreads most. What they leave out is pooled in one matrix.
 DIRECTIONS = 24
 SHRINKAGE = 0.3
 # At this many rows for each feature, the shrinkage is one higher.

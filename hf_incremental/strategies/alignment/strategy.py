@@ -23,6 +23,7 @@ from hf_incremental.strategies.context import HeadLoss, TaskContext
 TRAINING_TEMPERATURE = 2.0
 # That head is replaced after training, and need not be fitted as well.
 TRAINING_HEAD_STEPS = 50
+# The training loop is skipped where the examples have one label, but for so few.
 MIN_ROWS, MIN_SHARE = 10, 0.02
 
 

@@ -15,7 +15,6 @@ from hf_incremental.backend.distributed import on_main
 from hf_incremental.data import Inference, ListedInputs
 from hf_incremental.data.decoding import Transcript
 from hf_incremental.data.examples import Examples
-from hf_incremental.data.inputs import Record
 from hf_incremental.data.padding import IGNORED
 from hf_incremental.files.conversations import Conversation
 from hf_incremental.files.table import quoted
@@ -58,7 +57,7 @@ class ModelInversion(Strategy):
         self._inverted = self._covered = torch.zeros(0, dtype=torch.long)
 
     def select_examples(self, context: TaskContext) -> None:
-        if not 0 < len(context.learned) <= FEW_LABELS or _guessed(context):
+        if not 0 < len(context.learned) <= FEW_LABELS or context.pseudo_labelled:
             return
         shown = Counter(context.examples.targets) + Counter(record["label"] for record in context.replayed)
         least = MIN_ROWS if context.examples.labels().difference(context.learned) else 1
@@ -69,14 +68,14 @@ class ModelInversion(Strategy):
             refuse_unprotected(context, f"its labels {quoted(blind, 5)}")
 
     def before_task(self, context: TaskContext) -> None:
-        guessed = context.examples.from_records(_guessed(context))
-        ids = context.task_type.label_tensors(guessed.targets, guessed.names, {})["labels"]
+        pseudo_labelled = context.examples.from_records(context.pseudo_labelled)
+        ids = context.task_type.label_tensors(pseudo_labelled.targets, pseudo_labelled.names, {})["labels"]
         # Without a ledger, the statistics are from `prepare`, of inputs that nobody had screened.
-        is_weak = self._lacking(context) | self._flagged(context) | (not context.has_ledger)
+        is_weak = self._lacking(context) | self._flagged(context) | context.ledger.is_blank
         is_covered = is_weak & (ids.bincount(minlength=len(is_weak)) >= MIN_ROWS)
         features = torch.zeros(0, context.task_type.output_layer().in_features)
         if is_weak[ids].any():
-            features = guessed.features_and_losses(context.inference, "Computing features").features
+            features = pseudo_labelled.features_and_losses(context.inference, "Computing features").features
         if is_covered.any():
             self._covered, earlier = is_covered.nonzero()[:, 0], self._alignment.earlier(context)
             self._alignment.replace_earlier(earlier.recounted(earlier.counts * ~is_covered))
@@ -122,10 +121,6 @@ class ModelInversion(Strategy):
         count = max(len(context.new) / len(context.new.labels()), MIN_INVERTED_ROWS) * len(ids.unique())
         found = LabelStatistics.empty(features.shape[1]).add(features, ids).weighted(count / len(ids))
         self._alignment.replace_earlier(self._alignment.earlier(context).beside(found))
-
-
-def _guessed(context: TaskContext) -> list[Record]:
-    return [record for record in context.replayed if not record["task"]]
 
 
 def random_examples(context: TaskContext, count: int = RANDOM_ROWS) -> Examples:

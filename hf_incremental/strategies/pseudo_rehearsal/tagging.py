@@ -95,8 +95,8 @@ class TagRehearsal(Strategy):
         some, special = context.new.only(sampled(len(context.new), OWN_ROWS)), set(tokenizer.all_special_ids)
         rows = _tokens(some)
         own = [_untagged(row, tags, special, context) for row, tags in zip(rows, some.targets, strict=True)]
-        guessed = _tokens(context.examples.from_records([one for one in context.replayed if not one["task"]]))
-        real = [words for row in guessed if (words := [token for token in row if token not in special])]
+        pseudo_labelled = _tokens(context.examples.from_records(context.pseudo_labelled))
+        real = [words for row in pseudo_labelled if (words := [token for token in row if token not in special])]
         if not (own := [row for row in own if row] + real):
             return []
         words, (first, last) = sentences.whole_words(tokenizer, own), sentences.frame(tokenizer)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from hf_incremental.architecture import unwrapped
+from hf_incremental.architecture import is_stock
 from hf_incremental.data.examples import Examples
 from hf_incremental.data.inputs import Record
 from hf_incremental.data.padding import MASK, Batch
@@ -42,15 +42,15 @@ class UnlabeledReplay(Strategy):
     def select_examples(self, context: TaskContext) -> None:
         self._has_selected, fresh = True, _records(context)
         if context.self_labelled is not None and len(fresh) < MIN_ROWS and not context.previous:
-            refuse_unprotected(context, f"its old data but {len(fresh)} unlabelled inputs")
-        if fresh or any(not record["task"] for record in context.replayed):
+            refuse_unprotected(context, f"its old data, and only {len(fresh)} unlabelled inputs")
+        if fresh or context.pseudo_labelled:
             stored = context.replayed + context.held_out
-            guessed = [record for record in stored if not record["task"]] + fresh
+            pseudo_labelled = [record for record in stored if not record["task"]] + fresh
             if self._screen:
-                is_new = self._screen(context, context.examples.from_records(guessed)).tolist()
-                guessed = [record for record, found in zip(guessed, is_new, strict=True) if not found]
+                is_new = self._screen(context, context.examples.from_records(pseudo_labelled)).tolist()
+                pseudo_labelled = [record for record, found in zip(pseudo_labelled, is_new, strict=True) if not found]
                 context.record |= {"unlabeled_left_out": sum(is_new)} if fresh else {}
-            kept = [record for record in stored if record["task"]] + guessed
+            kept = [record for record in stored if record["task"]] + pseudo_labelled
             context.replayed = [record for record in kept if not record["held_out"]]
             context.held_out = [record for record in kept if record["held_out"]]
             if fresh:
@@ -85,26 +85,35 @@ def _records(context: TaskContext, limit: int | None = None) -> list[Record]:
     return examples.records(order[:held], held_out=True) + examples.records(order[held:])
 
 
-def like_new_labels(context: TaskContext, guessed: Examples) -> Tensor:
+def like_new_labels(context: TaskContext, pseudo_labelled: Examples) -> Tensor:
     """For a single-label classifier."""
     new = context.examples.only(sampled(len(context.examples), COMPARED_ROWS))
     added = sorted(new.labels().difference(context.learned))
-    return _alike(context, new, torch.tensor([[target == label for label in added] for target in new.targets]), guessed)
+    return _alike(
+        context, new, torch.tensor([[target == label for label in added] for target in new.targets]), pseudo_labelled
+    )
 
 
-def like_new_rows(context: TaskContext, guessed: Examples) -> Tensor:
+def like_new_rows(context: TaskContext, pseudo_labelled: Examples) -> Tensor:
     """For outputs that do not compete. If most inputs are like the task's, it brings no new kind, and all stay."""
     new = context.examples.only(sampled(len(context.examples), COMPARED_ROWS))
-    found = _alike(context, new, torch.ones(len(new), 1, dtype=torch.bool), guessed)
+    found = _alike(context, new, torch.ones(len(new), 1, dtype=torch.bool), pseudo_labelled)
     return found & (found.float().mean() < MAX_NEW_SHARE)
 
 
-def _alike(context: TaskContext, new: Examples, groups: Tensor, guessed: Examples) -> Tensor:
+def _alike(context: TaskContext, new: Examples, groups: Tensor, pseudo_labelled: Examples) -> Tensor:
     """Three in four inputs that belong to one of `new`'s `groups` would score above the lower quartile of that group's
     own examples, and hardly any other. That tells how many of the likeliest there are."""
-    found = torch.zeros(len(guessed), dtype=torch.bool)
-    for part in torch.arange(len(guessed)).tensor_split(-(-len(guessed) // COMPARED_ROWS)) if groups.any() else ():
-        inputs, targets = new.then(guessed.only(part.tolist())).inputs, functional.pad(groups, (0, 0, 0, len(part)))
+    found = torch.zeros(len(pseudo_labelled), dtype=torch.bool)
+    for part in (
+        torch.arange(len(pseudo_labelled)).tensor_split(-(-len(pseudo_labelled) // COMPARED_ROWS))
+        if groups.any()
+        else ()
+    ):
+        inputs, targets = (
+            new.then(pseudo_labelled.only(part.tolist())).inputs,
+            functional.pad(groups, (0, 0, 0, len(part))),
+        )
         features = context.inference.map(inputs, partial(_early_features, context), "Screening inputs")
         scores = left_out_scores(torch.stack(features), targets)
         # In units of each group's quartile, since those with few examples score lower.
@@ -116,8 +125,7 @@ def _alike(context: TaskContext, new: Examples, groups: Tensor, guessed: Example
 def _early_features(context: TaskContext, batch: Batch) -> Tensor:
     """A trained encoder's last layers keep little but what its labels need, so texts are compared earlier."""
     model, task = context.model, context.task_type
-    is_stock = type(unwrapped(model)).__module__.startswith("transformers.")
-    if not is_stock or MASK not in batch or "input_ids" not in batch:
+    if not is_stock(model) or MASK not in batch or "input_ids" not in batch:
         return task.features(model, batch).float().cpu()
     with head_inputs(model) as seen:
         states = model(**batch, output_hidden_states=True).get("hidden_states")
@@ -140,7 +148,7 @@ def left_out_scores(features: Tensor, targets: Tensor) -> Tensor:
 def refuse_unprotected(context: TaskContext, what: str) -> None:
     if not context.config.allow_forgetting:
         raise IncrementalError(
-            f"The model has no examples of {what}, and training would lose much of what it knows. Give it some 200 "
+            f"The model has no examples of {what}, so training would lose much of what it knows. Give it some 200 "
             "inputs that it sees in use, without labels, as --unlabeled or `unlabeled_dataset`, or run `prepare` on "
             "old rows. To train all the same, set `allow_forgetting`."
         )

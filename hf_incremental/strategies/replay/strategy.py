@@ -58,7 +58,7 @@ class Replay(Strategy):
         if context.config.replay != "none" and len(examples := context.training):
             stored, trim = (context.replayed, context.held_out), getattr(context.config, self._budget) is not None
             # Self-labelled examples come in any number.
-            trim = trim or any(not record["task"] for record in context.replayed)
+            trim = trim or bool(context.pseudo_labelled)
             selection, blank = self._selection(context), torch.zeros(len(examples))
             is_random = isinstance(selection, RandomRows)
             found = FeaturesAndLosses(blank[:, None], blank) if is_random else context.trained_features()

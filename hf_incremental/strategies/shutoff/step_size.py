@@ -21,7 +21,8 @@ def step_size(squared_norm: Tensor, rows: int) -> Tensor:
 class StepSizeCallback(TrainerCallback):
     """Steps each linear layer by `factor` times η, in place of `learning_rate` and its schedule.
 
-    Φ is the layer's input in the step, with a 1 for its bias. Clipping comes first, and `max_grad_norm=0` turns it off.
+    η is 1/‖Φ‖² (eq. 18), where Φ is the layer's input in the step, with a 1 for its bias. Clipping comes first, and
+    `max_grad_norm=0` turns it off.
 
     Args:
         factor: The paper's loss is half the squared error, so a mean squared error takes 0.5.
