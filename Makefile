@@ -29,7 +29,7 @@ test-gpu: $(READY)
 	$(BIN)/python -m pytest -q -m gpu -n auto --maxprocesses 4
 
 benchmark: $(READY) $(PEERS)/.ready
-	$(BIN)/python benchmarks/speed.py $(DATA) --peers $(PEERS)/bin/python
+	$(BIN)/python benchmarks/speed.py $(DATA) --peers $(PEERS)/bin/python $(FLAGS)
 
 benchmark-accuracy: $(READY)
 	PYTHONPATH=benchmarks $(BIN)/python -m accuracy $(DATA)

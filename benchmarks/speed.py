@@ -7,7 +7,7 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from timing import comparisons, others, scaling
+from timing import comparisons, others, plot, scaling
 from timing.bench import Bench
 from timing.inputs import Inputs
 from timing.table import HEADER
@@ -16,10 +16,12 @@ PARTS = {
     part.__name__: part
     for part in (
         comparisons.ssfn,
+        comparisons.ssfn_inputs,
         comparisons.predict,
         comparisons.fisher,
         comparisons.steps,
         comparisons.tasks,
+        comparisons.shutoff,
         comparisons.selection,
         comparisons.start,
         scaling.history,
@@ -30,12 +32,15 @@ PARTS = {
     )
 }
 
+USUAL = ["ssfn", "steps", "tasks", "history", "commands"]
+
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=Path, help="a folder with banking77/, clinc150/, eurosat/, text/ and wnut17/")
     parser.add_argument("--peers", type=Path, required=True, help="the Python of an environment with peers.txt")
-    parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=USUAL)
+    parser.add_argument("--plot", type=Path, help="an image to draw the first lines of `ssfn` in")
     parser.add_argument("--keep", type=Path, help="a folder in which the starting checkpoints last from run to run")
     arguments = parser.parse_args()
     print(HEADER, flush=True)
@@ -44,9 +49,13 @@ def main() -> None:
         folder.mkdir(parents=True, exist_ok=True)
         bench = Bench(arguments.peers, folder, Path(scratch, "output"))
         inputs = Inputs(arguments.data, folder)
+        lines = []
         for name in arguments.parts:
             for line in PARTS[name](bench, inputs):
                 print(line, flush=True)
+                lines.append(line)
+    if arguments.plot:
+        plot.draw(lines, arguments.plot)
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -44,6 +45,11 @@ class Bench:
         if not (self.folder / name).exists():
             self.command("learn", "--model", model, "--train", rows, "--output", self.folder / name, *flags)
         return self.folder / name
+
+
+def median(measure: Callable[[], Figures]) -> Figures:
+    """The middle one of three runs."""
+    return sorted((measure() for _ in range(3)), key=lambda figures: figures["seconds"])[1]
 
 
 def run(arguments: list[Any], status: int = 0) -> Figures:

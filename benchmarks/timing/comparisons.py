@@ -2,14 +2,16 @@
 
 import sys
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from timing.bench import Bench, run
+from timing.bench import Bench, median, run
 from timing.inputs import LANGUAGE_MODEL, Inputs, Update
 from timing.job import Figures
 from timing.table import cost, faster, whole
 
+UPDATE = "SSFN: 11 labels to 66"
 PRECISIONS = {"bfloat16": True, "float32": False}
 PASSES = {"per_device_eval_batch_size": 256}
 TUNED = PASSES | {
@@ -32,33 +34,32 @@ def tuned_start(bench: Bench, update: Update, *flags: Any) -> Path:
     return bench.checkpoint(f"tuned-{update.name}", update.encoder, update.old, "--method", "finetune", *head, *flags)
 
 
+def _update(bench: Bench, update: Update, work: str, others: dict[str, Figures]) -> Iterator[str]:
+    """A peer's precision is bfloat16, as ours is, unless its name gives another."""
+    start, rows = ssfn_start(bench, update), {"encoder": update.encoder, "rows": update.everything, "test": update.test}
+    peers = {"Encode and refit": bench.job("peers.refit", as_peer=True, bf16=True, **rows)} | others
+    ours = median(lambda: bench.job("ours.task", model=start, rows=update.new, settings={}))
+    command = median(lambda: bench.learn(start, update.new))
+    ours["accuracy"] = bench.job("ours.task", model=start, rows=update.new, test=update.test, settings={})["accuracy"]
+    command["accuracy"] = bench.learn(start, update.new, test=update.test)["accuracy"]
+    yield from (faster(work, "Python, default arguments", ours, *peer) for peer in peers.items())
+    yield from (faster(work, "Command", command, name, whole(theirs)) for name, theirs in peers.items())
+
+
+def ssfn_inputs(bench: Bench, inputs: Inputs) -> Iterator[str]:
+    yield from _update(bench, inputs.long, f"{UPDATE}, long texts", {})
+    yield from _update(bench, inputs.images, "SSFN: 2 image labels to 8", {})
+
+
 def ssfn(bench: Bench, inputs: Inputs) -> Iterator[str]:
-    titles = {
-        "SSFN: 11 labels to 66": inputs.short,
-        "SSFN: 11 labels to 66, long texts": inputs.long,
-        "SSFN: 2 image labels to 8": inputs.images,
-    }
-    for work, update in titles.items():
-        start, is_main = ssfn_start(bench, update), update is inputs.short
-        adaptive = _adaptive(bench, update) if is_main else {}
-        for precision, bf16 in list(PRECISIONS.items())[: 1 + is_main]:
-            ours = bench.job(
-                "ours.task", model=start, rows=update.new, test=update.test, settings=PASSES | {"bf16": bf16}
-            )
-            rows = {"encoder": update.encoder, "rows": update.everything, "test": update.test}
-            peers = {"Encode and refit": bench.job("peers.refit", as_peer=True, bf16=bf16, **rows)}
-            peers |= adaptive
-            yield from (faster(work, f"Python, {precision}", ours, *peer) for peer in peers.items())
-            if bf16:
-                command = bench.learn(start, update.new, test=update.test)
-                yield from (faster(work, "Command", command, name, whole(theirs)) for name, theirs in peers.items())
-    update, settings = inputs.one_label, {"settings": PASSES | {"bf16": True}, "test": inputs.one_label.test}
+    yield from _update(bench, inputs.short, UPDATE, _adaptive(bench, inputs.short))
+    update, through = inputs.one_label, "Python, default arguments"
     start, work = ssfn_start(bench, update), "SSFN: one label of 10 rows"
-    ours = bench.job("ours.task", model=start, rows=update.new, **settings)
-    first = bench.job("ours.task", model=update.encoder, method="ssfn", rows=update.old, **settings)
-    yield cost(work, "Python, bfloat16", ours, "The first fit", first)
-    encoding = bench.job("ours.encoder_pass", model=start, rows=update.new, bf16=True)
-    yield cost(work, "Python, bfloat16", ours, "Its encoder pass", encoding)
+    ours = median(lambda: bench.job("ours.task", model=start, rows=update.new, settings={}))
+    first = bench.job("ours.task", model=update.encoder, method="ssfn", rows=update.old, settings={})
+    yield cost(work, through, ours, "The first fit", first)
+    encoding = bench.job("ours.encoder_pass", model=start, rows=update.new, bf16=False)
+    yield cost(work, through, ours, "Its encoder pass", encoding)
 
 
 def _adaptive(bench: Bench, update: Update) -> dict[str, Figures]:
@@ -66,7 +67,7 @@ def _adaptive(bench: Bench, update: Update) -> dict[str, Figures]:
         bench.job("peers.adaptive_first", as_peer=True, encoder=update.encoder, rows=update.old, output=start)
     files = {"model": start, "rows": update.new, "test": update.test, "output": bench.folder / "adaptive-next"}
     return {
-        f"adaptive-classifier, {name}": bench.job("peers.adaptive", as_peer=True, quantized=quantized, **files)
+        f"adaptive-classifier, {name}": median(partial(bench.job, "peers.adaptive", True, quantized=quantized, **files))
         for name, quantized in (("float32", False), ("int8", True))
     }
 
@@ -148,6 +149,11 @@ def tasks(bench: Bench, inputs: Inputs) -> Iterator[str]:
         yield around(f"Python, {title}", ours)
     flags = ["--model", job["model"], "--train", update.new, "--output", bench.output, "--overwrite"]
     yield around("Command", bench.job("command.learn", flags=flags))
+
+
+def shutoff(bench: Bench, inputs: Inputs) -> Iterator[str]:
+    update = inputs.short
+    job = {"model": tuned_start(bench, update), "rows": update.new, "test": update.test}
     work, config = "A task with shut-off and no replay", {"protect": "shutoff", "replay": "none"}
     for title, settings in SETTINGS.items():
         stock = bench.job("stock.task", settings=settings, **job)

@@ -69,12 +69,11 @@ class Inputs:
         return self._update("many-labels", train, test, [" + ".join(pair) for pair in pairs[:20]])
 
     @cached_property
-    def twenty_tasks(self) -> tuple[list[Path], Path]:
-        """Of 7 CLINC150 intents each, and the test rows."""
-        train, test = read(self.data, "clinc150")
+    def twenty_tasks(self) -> list[Path]:
+        """Of 7 CLINC150 intents each."""
+        train = read(self.data, "clinc150")[0]
         tasks = split_labels(train["label"], 21, 0)[:20]
-        files = [self.file(f"clinc-{at}", train[train["label"].isin(labels)]) for at, labels in enumerate(tasks)]
-        return files, self.file("clinc-test", test[test["label"].isin([one for task in tasks for one in task])])
+        return [self.file(f"clinc-{at}", train[train["label"].isin(labels)]) for at, labels in enumerate(tasks)]
 
     def queries(self, count: int) -> Path:
         """Banking77's test rows, then its training rows, and then those again with their words shuffled."""

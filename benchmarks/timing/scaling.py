@@ -1,11 +1,12 @@
 """How the cost grows with the history, the rows and the labels."""
 
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 import pandas as pd
 
-from timing.bench import Bench
+from timing.bench import Bench, median
 from timing.comparisons import TUNED, ssfn_start, tuned_start
 from timing.inputs import TEXT_ENCODER, Inputs
 from timing.table import cost
@@ -16,15 +17,17 @@ THROUGH = "Python, the command's arguments"
 
 
 def history(bench: Bench, inputs: Inputs) -> Iterator[str]:
-    files, test = inputs.twenty_tasks
+    files = inputs.twenty_tasks
     for title, method in METHODS.items():
         first = bench.checkpoint(f"{method}-1", TEXT_ENCODER, files[0], "--method", method)
         late: Path = first
         for number, rows in enumerate(files[1:-1], 2):
             # Short tasks leave as large a state as whole ones do.
             late = bench.checkpoint(f"{method}-{number}", late, rows, "--max-steps", 4)
-        second = bench.job("ours.task", model=first, rows=files[1], settings=SETTINGS)
-        last = bench.job("ours.task", model=late, rows=files[-1], test=test, settings=SETTINGS)
+        second, last = (
+            median(partial(bench.job, "ours.task", model=model, rows=rows, settings=SETTINGS))
+            for model, rows in ((first, files[1]), (late, files[-1]))
+        )
         yield cost(f"{title}: task 20, of 700 rows", THROUGH, last, "Task 2", second)
 
 

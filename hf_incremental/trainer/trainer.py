@@ -229,6 +229,9 @@ class IncrementalTrainerMixin(Publishing, Loading, Evaluating):
         # Whoever never evaluates has had no reason to lower that size.
         is_given = args.per_device_eval_batch_size != TrainingArguments.per_device_eval_batch_size
         size = args.per_device_eval_batch_size if is_given else args.per_device_train_batch_size
+        if is_ssfn(model) and size == TrainingArguments.per_device_train_batch_size:
+            # Nothing is trained, so a size that was left alone says nothing of the memory. The tokens bound a batch.
+            size = self._task_type.inference_batch_size
         inference = Inference(model, size, self.accelerator.autocast, not (args.disable_tqdm or args.process_index))
         learned, config = learned_labels(model, state), self.incremental.after(state.settings if state else None)
         has_old = bool(learned) if self._task_type.has_head else bool(state) or has_been_trained(model)
