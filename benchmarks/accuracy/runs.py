@@ -18,7 +18,7 @@ from hf_incremental.backend.products import bfloat16_is_native
 from hf_incremental.checkpoint.models import ModelSource, load_checkpoint
 from hf_incremental.data import Inference
 from hf_incremental.data.examples import Examples
-from hf_incremental.head import find_head
+from hf_incremental.head import find_head, set_head
 from hf_incremental.tasks import task_type, task_type_named
 from hf_incremental.types import Model, Processor
 
@@ -70,7 +70,12 @@ def fresh(case: Case, data: Data) -> tuple[Model, Processor]:
     if task.has_head:
         names = sorted(set(data.everything["label"].explode().dropna())) if task.has_labels else ["score"]
         options = {"id2label": dict(enumerate(names)), "problem_type": task.problem_type}
-        model = type(model).from_pretrained(case.model, **options, ignore_mismatched_sizes=True)
+        if hasattr(model, "layer_weights"):
+            set_head(
+                model, names, 0.02 * torch.randn(len(names), find_head(model).in_features), torch.zeros(len(names))
+            )
+        else:
+            model = type(model).from_pretrained(case.model, **options, ignore_mismatched_sizes=True)
         model.config.pad_token_id = getattr(processor, "pad_token_id", None)
     if case.task == "multi-label":
         # From a bias of zero, the encoder collapses to the labels' shares.

@@ -116,7 +116,7 @@ def _softmax(scores: Tensor) -> Tensor:
     """torch goes value by value through a row that is shorter than its vectors."""
     length = scores.shape[-1]
     if length < _VECTOR // 2:
-        return scores.reshape(-1, length).T.contiguous().softmax(0).T.contiguous().view(scores.shape)
+        return scores.mT.contiguous().softmax(-2).mT
     return scores.softmax(-1, torch.float32).to(scores.dtype) if length < _VECTOR else scores.softmax(-1)
 
 

@@ -82,7 +82,17 @@ class ModelSource:
         if self.is_adapter:
             model = load_adapter(self._origin, self._revision, loader, base_model=self._base, **options)
             return model, self._processor(model)
+        # A speech encoder's last layer keeps little but letters, so a new head reads the mean of all. An adapter could
+        # not record that.
+        is_new = not (frozen or self.has_head) and auto_class == "AutoModelForAudioClassification"
+        if reads_layers := is_new and hasattr(self.config, "use_weighted_layer_sum"):
+            options |= {"use_weighted_layer_sum": True} | (
+                {"layerdrop": 0.0} if hasattr(self.config, "layerdrop") else {}
+            )
         model, report = self._load(loader, output_loading_info=True, **options)
+        if reads_layers:
+            # wav2vec2 leaves them uninitialised.
+            torch.nn.init.constant_(model.layer_weights, 1 / len(model.layer_weights))
         if report["missing_keys"] and (self.is_ssfn or auto_class == self.auto_class):
             raise CheckpointError(
                 f"The weights of {self.name} lack {quoted(sorted(report['missing_keys']), 3)}. Copy them again."

@@ -104,7 +104,7 @@ def run(arguments: argparse.Namespace, results: TextIO) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         known = task.names if task.has_labels and learned_labels(model, attached(model)) else []
         training, collator = read_rows(arguments.train, arguments, model, processor, known, training=True)
-        defaults, state = task.training_defaults(training, processor), attached(model)
+        defaults = task.training_defaults(training, processor, state := attached(model))
         if known and task.metric == "accuracy" and (state is None or state.ledger.is_blank):
             defaults = {"num_train_epochs": _first_epochs(len(training))} | defaults
         args = training_arguments(values, task, destination.path, scratch, len(training), defaults)

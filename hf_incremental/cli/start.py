@@ -3,6 +3,7 @@
 import atexit
 import ctypes
 import gc
+import logging
 import os
 import platform
 import signal
@@ -54,11 +55,12 @@ def exit_after(main: Callable[[], int]) -> NoReturn:
     """Exit with its status, without the fifth of a second in which Python and torch take their objects apart."""
     status: int | None = None
 
-    # Registered first, so it runs once threads have been joined and all that `main` registers has run.
+    # It runs once threads have been joined and all that `main` registers has run. Only `logging` registers earlier.
     @atexit.register
     def leave() -> None:
         with suppress(OSError):
             if status is not None:
+                logging.shutdown()
                 for stream in filter(None, (sys.stdout, sys.stderr)):
                     stream.flush()
                 os._exit(status)

@@ -35,10 +35,13 @@ class ClosedFormUpdate(Strategy):
         context.model.choose_pair_features(context.examples.inputs)
         self._learner = open_learner(context.model, state, problem_type=self._problem_type, **config.ssfn_settings())
         check_label_count(len(context.examples.names))
-        may_choose = config.auto_bf16 and not (context.args.bf16 or context.args.fp16)
-        chooses = may_choose and bfloat16_pays(context.inference, context.examples)
-        inference = in_bfloat16(context.inference) if chooses else context.inference
-        context.record["bfloat16"] = chooses or context.args.bf16
+        args, inference = context.args, context.inference
+        is_reduced = args.bf16 or (config.auto_bf16 and not args.fp16 and bfloat16_pays(inference, context.examples))
+        # Whatever a launcher has told Accelerate, since rows must leave the sums in the precision that is recorded.
+        inference, context.record["bfloat16"] = (
+            inference if args.fp16 else in_bfloat16(inference, is_reduced),
+            is_reduced,
+        )
         tagged = self._learner.tagged_for(context.tagged_labels, [context.examples.digest.digest])
         with tagged, self._learner.adding_shares() as add:
             feed(inference, context.examples, add, "Computing features")
@@ -88,10 +91,10 @@ def subtract(
     description: str | None = "Removing rows",
 ) -> None:
     """In the precision of the tasks that they came in, so that the same numbers leave the sums as entered."""
-    model, reduced = learner.model, {task["digest"] for task in state.tasks if task["bfloat16"]}
+    model, reduced = learner.model, {task["digest"]: task["bfloat16"] for task in state.tasks}
     for is_reduced in (False, True):
         run = in_bfloat16(inference, is_reduced)
-        chosen = [entry for entry in entries if (entry.task in reduced) == is_reduced]
+        chosen = [entry for entry in entries if reduced.get(entry.task, False) == is_reduced]
         for start in range(0, len(chosen), _REMOVED_ROWS):
             some = chosen[start : start + _REMOVED_ROWS]
             part, tasks = copies_of(examples, some), [entry.task for entry in some for _ in range(entry.copies)]

@@ -16,6 +16,7 @@ from hf_incremental.data.streams import Spool, is_stream
 from hf_incremental.errors import DataError
 from hf_incremental.evaluation.drift import Baseline
 from hf_incremental.files.table import Item, Target
+from hf_incremental.state import State
 from hf_incremental.strategies.adaptive.strategy import AdaptiveRegularisation
 from hf_incremental.strategies.base import Strategy
 from hf_incremental.strategies.context import TaskContext
@@ -173,7 +174,9 @@ class TaskType(Objective):
         """For `predict`, where `decoder` is "text"."""
         raise NotImplementedError
 
-    def training_defaults(self, dataset: DatasetLike, processor: Processor) -> dict[str, float]:
+    def training_defaults(
+        self, dataset: DatasetLike, processor: Processor, state: State | None = None
+    ) -> dict[str, float]:
         """The command's, where they follow the model and its tokenized examples."""
         return {}
 

@@ -14,6 +14,7 @@ from hf_incremental.data.chat_template import ChatTemplate, has_template
 from hf_incremental.data.padding import IGNORED
 from hf_incremental.errors import IncrementalError
 from hf_incremental.evaluation.drift import Baseline
+from hf_incremental.state import State
 from hf_incremental.strategies.context import TaskContext
 from hf_incremental.strategies.pseudo_rehearsal import conversations as self_written
 from hf_incremental.strategies.pseudo_rehearsal import generation
@@ -51,7 +52,7 @@ class CausalLM(LanguageTask):
         return not has_labels()
 
     def for_task(self, dataset: DatasetLike | None, context: TaskContext) -> TaskType:
-        is_chat = context.has_old and (was_chat(context) or self.chats(context.inference, context.processor))
+        is_chat = context.has_old and (was_chat(context.previous) or self.chats(context.inference, context.processor))
         return ChatLM(self, context) if is_chat and has_template(context.processor) else self
 
     def drift_baseline(self, inference: Inference, processor: Processor) -> Baseline | None:
@@ -59,9 +60,11 @@ class CausalLM(LanguageTask):
             return None
         return Baseline.of(inference, ChatTemplate.of(self.model, processor))
 
-    def training_defaults(self, dataset: DatasetLike, processor: Processor) -> dict[str, float]:
+    def training_defaults(
+        self, dataset: DatasetLike, processor: Processor, state: State | None = None
+    ) -> dict[str, float]:
         if not has_template(processor):
-            return super().training_defaults(dataset, processor)
+            return super().training_defaults(dataset, processor, state)
         config, longest = self.model.config.get_text_config(), max(len(ids) for ids in dataset["input_ids"])
         width, is_adapter = config.hidden_size, bool(getattr(self.model, "peft_config", None))
         is_large = sum(parameter.numel() for parameter in self.model.parameters()) > LARGE

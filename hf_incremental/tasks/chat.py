@@ -10,6 +10,7 @@ from hf_incremental.data.decoding import Transcript
 from hf_incremental.data.encoding import max_tokens
 from hf_incremental.data.examples import Examples
 from hf_incremental.errors import IncrementalError
+from hf_incremental.state import State
 from hf_incremental.strategies.base import Strategy
 from hf_incremental.strategies.context import TaskContext
 from hf_incremental.strategies.distillation.language import TokenDistillation
@@ -28,8 +29,8 @@ Writer = Callable[[Inference, ChatTemplate, Order], list[Transcript]]
 ADAPTER_STRENGTH = 1 / 3
 
 
-def was_chat(context: TaskContext) -> bool:
-    return context.previous is not None and any("drift" in task for task in context.previous.tasks)
+def was_chat(state: State | None) -> bool:
+    return state is not None and any("drift" in task for task in state.tasks)
 
 
 class Chat(LanguageTask):

@@ -23,6 +23,7 @@ from hf_incremental.data.streams import is_stream, sample_of
 from hf_incremental.errors import DataError
 from hf_incremental.files.conversations import Conversation
 from hf_incremental.files.table import Item, Target
+from hf_incremental.state import State
 from hf_incremental.strategies.base import Strategy
 from hf_incremental.strategies.batch_norm.strategy import FrozenBatchNorm
 from hf_incremental.strategies.context import TaskContext
@@ -71,13 +72,14 @@ class LanguageTask(TaskType):
             distillation,
         ]
 
-    def training_defaults(self, dataset: DatasetLike, processor: Processor) -> dict[str, float]:
-        """Adam's steps have the size of its rate, so larger weights need a higher one."""
-        sizes = [
-            float(weight.detach()[:SIZED_ROWS].float().square().mean().sqrt())
-            for name, weight in self.model.named_parameters()
-            if weight.ndim == 2 and weight.is_floating_point() and "lora_" not in name
-        ]
+    def training_defaults(
+        self, dataset: DatasetLike, processor: Processor, state: State | None = None
+    ) -> dict[str, float]:
+        """Adam's steps have the size of its rate, so larger weights need more. Quantised ones hide their size."""
+        weights = [one for name, one in self.model.named_parameters() if one.ndim == 2 and "lora_" not in name]
+        if not all(one.is_floating_point() for one in weights):
+            return {}
+        sizes = [float(one.detach()[:SIZED_ROWS].float().square().mean().sqrt()) for one in weights]
         return {"learning_rate": min(max(RATE_BY_SIZE * median(sizes), RATES[0]), RATES[1])}
 
     def predicted(self, labels: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ from hf_incremental.data import Batch, DatasetInputs
 from hf_incremental.data.labels import namer, require_labels
 from hf_incremental.errors import DataError
 from hf_incremental.ssfn.partial_labels import UNKNOWN_WEIGHT, unlabeled_positives
+from hf_incremental.state import State
 from hf_incremental.strategies.alignment.multi_label import MultiLabelAlignment
 from hf_incremental.strategies.alignment.strategy import Alignment
 from hf_incremental.strategies.base import Strategy
@@ -48,11 +49,15 @@ class MultiLabel(F1Task, SequenceTask):
             sigmoid_divergence,
         )
 
-    def training_defaults(self, dataset: DatasetLike, processor: Processor) -> dict[str, float]:
+    def training_defaults(
+        self, dataset: DatasetLike, processor: Processor, state: State | None = None
+    ) -> dict[str, float]:
         is_narrow = (
             self.model.main_input_name == "input_ids" and getattr(self.model.config, "hidden_size", math.inf) <= NARROW
         )
-        return super().training_defaults(dataset, processor) | ({"learning_rate": NARROW_RATE} if is_narrow else {})
+        return super().training_defaults(dataset, processor, state) | (
+            {"learning_rate": NARROW_RATE} if is_narrow else {}
+        )
 
     def targets(self, inputs: DatasetInputs, names: Sequence[str]) -> list[Any]:
         lists = as_lists(require_labels(inputs))

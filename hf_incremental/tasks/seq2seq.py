@@ -12,6 +12,7 @@ from hf_incremental.data.decoding import Transcript, decoded
 from hf_incremental.data.padding import IGNORED
 from hf_incremental.evaluation.drift import Baseline
 from hf_incremental.files.conversations import TURNS
+from hf_incremental.state import State
 from hf_incremental.strategies.context import TaskContext
 from hf_incremental.strategies.pseudo_rehearsal import generation
 from hf_incremental.strategies.pseudo_rehearsal.conversations import instructions
@@ -44,15 +45,18 @@ class Seq2Seq(LanguageTask):
         has_turns = self._conversation_column(dataset, context.processor) in TURNS
         is_chat = (
             has_turns
-            or was_chat(context)
+            or was_chat(context.previous)
             or context.unlabeled is not None
             or self.chats(context.inference, context.processor)
         )
         return InstructedSeq2Seq(self, context, instructions) if is_chat else self
 
-    def training_defaults(self, dataset: DatasetLike, processor: Processor) -> dict[str, float]:
+    def training_defaults(
+        self, dataset: DatasetLike, processor: Processor, state: State | None = None
+    ) -> dict[str, float]:
         """One that follows instructions has more to lose."""
-        return {} if self.chats(Inference(self.model), processor) else super().training_defaults(dataset, processor)
+        is_chat = was_chat(state) or self.chats(Inference(self.model), processor)
+        return {} if is_chat else super().training_defaults(dataset, processor, state)
 
     def chats(self, inference: Inference, processor: Processor | None) -> bool:
         """Nothing in its configuration says so. A model that translates or summarises would repeat the question."""

@@ -12,6 +12,7 @@ from hf_incremental.config import IncrementalConfig
 from hf_incremental.data import Batch
 from hf_incremental.head import head_names
 from hf_incremental.ssfn.strategy import ClosedFormUpdate
+from hf_incremental.state import State
 from hf_incremental.strategies.alignment.growth import HeadGrowth
 from hf_incremental.strategies.alignment.strategy import Alignment
 from hf_incremental.strategies.base import Strategy
@@ -75,7 +76,9 @@ class SequenceTask(HeadTask):
             *self.regularisers(config, fisher),
         ]
 
-    def training_defaults(self, dataset: DatasetLike, processor: Processor) -> dict[str, float]:
+    def training_defaults(
+        self, dataset: DatasetLike, processor: Processor, state: State | None = None
+    ) -> dict[str, float]:
         """No head can read from a pretrained encoder how two texts relate, so it must learn that in many steps."""
         is_pair = "text_pair" in dataset.column_names and not is_ssfn(self.model)
         return {"per_device_train_batch_size": 8, "num_train_epochs": 4} if is_pair else {}

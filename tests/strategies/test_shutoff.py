@@ -59,11 +59,12 @@ class Meddler(TrainerCallback):
 @pytest.mark.parametrize(
     ("settings", "meddling", "restores"),
     [
-        ({}, None, 1),
-        ({"optim": "sgd"}, None, 1),
+        ({}, None, 2),
+        ({"optim": "sgd"}, None, 2),
         ({"weight_decay": 1e-9}, None, 5),
         ({"optim": "adafactor"}, None, 5),
         ({}, "gradients", 4),
+        ({}, "last rows", 2),
         ({}, "share", 4),
     ],
 )
@@ -77,6 +78,7 @@ def test_hard_frozen_weights_are_restored_only_if_they_may_have_moved(
     actions = {
         None: lambda: None,
         "gradients": lambda: [one.grad.add_(1) for one in model.parameters() if one.grad is not None],
+        "last rows": lambda: model.get_input_embeddings().weight.grad[10:].add_(1),
         "share": lambda: callback.set_share(0.55),
     }
     callbacks = [Meddler(actions[meddling]), callback]

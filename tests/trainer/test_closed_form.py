@@ -161,6 +161,21 @@ def test_a_large_task_runs_in_bfloat16_if_its_features_agree(teach, monkeypatch,
     assert tiny.accuracy(model, FIRST) > 0.95
 
 
+def test_rows_that_came_twice_leave_in_the_precision_of_the_second_time(teach, make_trainer):
+    model, rows = teach(tiny.rows(SECOND)), tiny.rows(FIRST)
+    for bf16 in (True, False):
+        make_trainer(model, rows, bf16=bf16).train()
+        forget_rows(model, rows, tiny.tokenizer())
+    torch.testing.assert_close(tiny.logits(model, TEST), tiny.logits(teach(tiny.rows(SECOND)), TEST), atol=0.05, rtol=0)
+
+
+def test_a_launchers_precision_does_not_reach_the_features(teach, make_trainer, monkeypatch):
+    exact, trainer = teach(tiny.rows(FIRST)), make_trainer(teach(), tiny.rows(FIRST))
+    monkeypatch.setattr(trainer.accelerator, "autocast", lambda: torch.autocast("cpu", torch.bfloat16))
+    trainer.train()
+    assert torch.equal(trainer.model.ssfn_head.weight, exact.ssfn_head.weight)
+
+
 def test_a_label_renamed_on_one_side_stops_a_merge(teach):
     base = teach(tiny.rows(FIRST))
     left = teach(start=base)

@@ -85,35 +85,26 @@ def _records(context: TaskContext, limit: int | None = None) -> list[Record]:
     return examples.records(order[:held], held_out=True) + examples.records(order[held:])
 
 
-def like_new_labels(context: TaskContext, pseudo_labelled: Examples) -> Tensor:
+def like_new_labels(context: TaskContext, old: Examples) -> Tensor:
     """For a single-label classifier."""
     new = context.examples.only(sampled(len(context.examples), COMPARED_ROWS))
     added = sorted(new.labels().difference(context.learned))
-    return _alike(
-        context, new, torch.tensor([[target == label for label in added] for target in new.targets]), pseudo_labelled
-    )
+    return _alike(context, new, torch.tensor([[target == label for label in added] for target in new.targets]), old)
 
 
-def like_new_rows(context: TaskContext, pseudo_labelled: Examples) -> Tensor:
+def like_new_rows(context: TaskContext, old: Examples) -> Tensor:
     """For outputs that do not compete. If most inputs are like the task's, it brings no new kind, and all stay."""
     new = context.examples.only(sampled(len(context.examples), COMPARED_ROWS))
-    found = _alike(context, new, torch.ones(len(new), 1, dtype=torch.bool), pseudo_labelled)
+    found = _alike(context, new, torch.ones(len(new), 1, dtype=torch.bool), old)
     return found & (found.float().mean() < MAX_NEW_SHARE)
 
 
-def _alike(context: TaskContext, new: Examples, groups: Tensor, pseudo_labelled: Examples) -> Tensor:
+def _alike(context: TaskContext, new: Examples, groups: Tensor, old: Examples) -> Tensor:
     """Three in four inputs that belong to one of `new`'s `groups` would score above the lower quartile of that group's
     own examples, and hardly any other. That tells how many of the likeliest there are."""
-    found = torch.zeros(len(pseudo_labelled), dtype=torch.bool)
-    for part in (
-        torch.arange(len(pseudo_labelled)).tensor_split(-(-len(pseudo_labelled) // COMPARED_ROWS))
-        if groups.any()
-        else ()
-    ):
-        inputs, targets = (
-            new.then(pseudo_labelled.only(part.tolist())).inputs,
-            functional.pad(groups, (0, 0, 0, len(part))),
-        )
+    found = torch.zeros(len(old), dtype=torch.bool)
+    for part in torch.arange(len(old)).tensor_split(-(-len(old) // COMPARED_ROWS)) if groups.any() else ():
+        inputs, targets = (new.then(old.only(part.tolist())).inputs, functional.pad(groups, (0, 0, 0, len(part))))
         features = context.inference.map(inputs, partial(_early_features, context), "Screening inputs")
         scores = left_out_scores(torch.stack(features), targets)
         # In units of each group's quartile, since those with few examples score lower.

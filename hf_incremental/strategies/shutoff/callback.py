@@ -146,7 +146,8 @@ class FisherShutoffCallback(TrainerCallback):
     ) -> None:
         if self._activations is None:
             # A zero gradient does not stop weight decay or momentum.
-            for held, *_ in self._held if self._stillness.needs_restoring() else ():
+            is_last = state.global_step + 1 >= state.max_steps
+            for held, *_ in self._held if self._stillness.needs_restoring() or is_last else ():
                 held.restore()
             return
         sums = self._activations.sums()
