@@ -149,7 +149,7 @@ class IncrementalConfig:
     ssfn_width: int | None = _option(None, "Random nodes in each layer of a new SSFN head.")
     forgetting_factor: float | None = _option(None, "The λ of the update 'lwf'. A larger one favours old labels.")
     auto_bf16: bool = _option(
-        True, "Run an SSFN head's encoder in bfloat16 on a large task, where the device has it and the features agree."
+        True, "Run an SSFN head's encoder in bfloat16 on a large task, where the CPU has it and the features agree."
     )
     allow_repeat: bool = _option(False, "Learn also the rows that the model has learned, which then count twice.")
     restore_labels: bool = _option(False, "Learn labels that were retired, renamed or merged under those names again.")

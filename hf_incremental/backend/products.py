@@ -14,13 +14,11 @@ _HAS_ONEDNN = has_onednn() and cpu_has("avx2")
 _LARGE = 2**16
 
 
-def bfloat16_is_native(device: torch.device | None = None) -> bool:
-    """By default on the device that models run on."""
-    if device is None and torch.accelerator.is_available():
-        device = torch.accelerator.current_accelerator()
-    if device and device.type != "cpu":
-        return device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-    return _HAS_BFLOAT16
+def bfloat16_is_native() -> bool:
+    """On the device that models run on."""
+    if torch.cuda.is_available():
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return _HAS_BFLOAT16 and not torch.accelerator.is_available()
 
 
 def suits(values: Tensor, weight: Tensor, dtype: torch.dtype) -> bool:

@@ -62,6 +62,7 @@ def inference_batches(
     max_rows: int | None = None,
     progress: str | None = None,
     shared: bool = False,
+    unpadded: bool = False,
 ) -> Iterator[tuple[Tensor, Batch]]:
     """Yield positions and their inputs on the model's device, in batches of similar length, longest first.
 
@@ -69,7 +70,7 @@ def inference_batches(
     """
     parameter = next(model.parameters())
     wanted = np.arange(len(rows)) if positions is None else np.asarray(positions, dtype=int)
-    batches = (wanted[part] for part in similar_lengths(rows.lengths[wanted], model, max_rows))
+    batches = (wanted[part] for part in similar_lengths(rows.lengths[wanted], model, max_rows, unpadded))
     own = list(own_share(batches) if shared else batches)
     total, quiet = sum(map(len, own)), not (progress and own)
     with evaluating(model), tqdm(total=total, desc=progress, disable=quiet, unit="row", leave=False) as bar:
@@ -78,7 +79,9 @@ def inference_batches(
             bar.update(len(chosen))
 
 
-def similar_lengths(lengths: np.ndarray, model: nn.Module, max_rows: int | None = None) -> Iterator[np.ndarray]:
+def similar_lengths(
+    lengths: np.ndarray, model: nn.Module, max_rows: int | None = None, unpadded: bool = False
+) -> Iterator[np.ndarray]:
     """Batches of positions in `lengths`, longest first."""
     order = np.argsort(-lengths, kind="stable")
     vocabulary = getattr(getattr(model, "get_output_embeddings", lambda: None)(), "out_features", 1)
@@ -86,6 +89,7 @@ def similar_lengths(lengths: np.ndarray, model: nn.Module, max_rows: int | None 
     while len(order):
         longest = lengths[order[0]]
         size = max(1, min(tokens, _BATCH_LOGITS // vocabulary) // longest) if longest else _ROWS_WITHOUT_LENGTH
+        size = int((lengths[order[:size]] == longest).sum()) if unpadded else size
         chosen, order = np.split(order, [min(size, max_rows or size)])
         yield chosen
 
@@ -99,6 +103,8 @@ class Inference:
     autocast: Callable[[], AbstractContextManager[object]] = nullcontext
     """For passes of the model only: the linear algebra around them needs full precision."""
     shows_progress: bool = False
+    unpadded: bool = False
+    """Whether only rows of one length share a batch."""
 
     def progress(self, description: str | None) -> str | None:
         return description if self.shows_progress else None
@@ -111,7 +117,9 @@ class Inference:
         model, progress = self.model, self.progress(description)
         takes_turns = is_sharded(model) and process_count() > 1 and len(inputs)
         with self._running(inputs.batch([int(inputs.lengths.argmin())]) if takes_turns else None):
-            for positions, batch in inference_batches(model, inputs, None, self.max_rows, progress, shared=True):
+            for positions, batch in inference_batches(
+                model, inputs, None, self.max_rows, progress, True, self.unpadded
+            ):
                 take(positions, batch)
 
     @torch.no_grad()

@@ -20,15 +20,20 @@ _TOLERANCE = 3e-3
 
 
 def in_bfloat16(inference: Inference, enabled: bool = True) -> Inference:
-    return replace(inference, autocast=partial(torch.autocast, inference.model.device.type, torch.bfloat16, enabled))
+    """Without padding, a CPU rounds a row alike in any batch. So the order of the rows does not show in the sums, and
+    a row leaves them as it entered."""
+    device = inference.model.device.type
+    autocast = partial(torch.autocast, device, torch.bfloat16, enabled)
+    return replace(inference, autocast=autocast, unpadded=enabled and device == "cpu")
 
 
 def bfloat16_pays(inference: Inference, examples: Examples) -> bool:
-    """Whether the task is large, the device has bfloat16, and some of the rows get the same features in it."""
+    """Whether the task is large, a CPU with bfloat16 runs it, and some of the rows get the same features in it."""
     model = inference.model
     tokens = int(examples.lengths.sum()) or len(examples) * _TOKENS_OF_AN_IMAGE
     is_large = len(examples) > _COMPARED_ROWS and tokens * model.encoder.num_parameters() >= _LEAST_WORK
-    if not from_main(is_large and model.encoder.dtype == torch.float32 and bfloat16_is_native(model.device)):
+    is_suited = model.device.type == "cpu" and bfloat16_is_native() and model.encoder.dtype == torch.float32
+    if not from_main(is_large and is_suited):
         return False
     inputs = examples.only(sampled(len(examples), _COMPARED_ROWS)).inputs
     exact, rounded = (

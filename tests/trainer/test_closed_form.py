@@ -146,7 +146,7 @@ def test_rows_leave_in_the_precision_that_they_came_in(teach, make_trainer):
 )
 def test_a_large_task_runs_in_bfloat16_if_its_features_agree(teach, monkeypatch, is_large, config, noise, expected):
     exact, model, precisions = teach(tiny.rows(FIRST)), teach(), []
-    monkeypatch.setattr(precision, "bfloat16_is_native", lambda device: True)
+    monkeypatch.setattr(precision, "bfloat16_is_native", lambda: True)
     if is_large:
         monkeypatch.setattr(precision, "_LEAST_WORK", 0)
 
@@ -167,6 +167,16 @@ def test_rows_that_came_twice_leave_in_the_precision_of_the_second_time(teach, m
         make_trainer(model, rows, bf16=bf16).train()
         forget_rows(model, rows, tiny.tokenizer())
     torch.testing.assert_close(tiny.logits(model, TEST), tiny.logits(teach(tiny.rows(SECOND)), TEST), atol=0.05, rtol=0)
+
+
+def test_no_row_is_padded_in_bfloat16(teach, make_trainer):
+    model, masks = teach(), []
+    model.encoder.register_forward_pre_hook(
+        lambda _, __, kwargs: masks.append(kwargs["attention_mask"]), with_kwargs=True
+    )
+    make_trainer(model, tiny.rows(FIRST), bf16=True).train()
+    forget_rows(model, tiny.rows(FIRST).select(range(0, 90, 2)), tiny.tokenizer())
+    assert len({mask.shape[1] for mask in masks}) > 1 and all(mask.all() for mask in masks)
 
 
 def test_a_launchers_precision_does_not_reach_the_features(teach, make_trainer, monkeypatch):
