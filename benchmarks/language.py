@@ -15,6 +15,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, PrinterCallback, T
 from hf_incremental import IncrementalConfig, IncrementalTrainer
 from hf_incremental.backend.products import bfloat16_is_native
 from hf_incremental.cli.training_flags import DEFAULTS
+from hf_incremental.tasks import task_type
 from hf_incremental.tasks.language import LanguageTask
 
 MODEL = "distilbert/distilgpt2"
@@ -57,17 +58,17 @@ def main() -> None:
     parser.add_argument("--splits", nargs="+", choices=["validation", "test"], default=["test"])
     arguments = parser.parse_args()
     old, new, held_out = read(arguments.data, arguments.splits)
-    start = losses(AutoModelForCausalLM.from_pretrained(MODEL), held_out)
+    start = losses(pretrained := AutoModelForCausalLM.from_pretrained(MODEL), held_out)
     print(f"Before: {start[0]:.3f} on Shakespeare, {start[1]:.3f} on WikiText", flush=True)
     with tempfile.TemporaryDirectory() as scratch:
         for run in arguments.runs:
             method, rate, settings = [*run.split(":", 2), "", ""][:3]
-            options = DEFAULTS | {
+            options = {name: value for name, value in DEFAULTS.items() if value is not None} | {
                 **dict.fromkeys(["per_device_train_batch_size", "per_device_eval_batch_size"], LanguageTask.batch_size),
+                **({"learning_rate": float(rate)} if rate else task_type(pretrained).training_defaults(new, None)),
+                "max_steps": arguments.steps,
                 "disable_tqdm": True,
             }
-            options |= {"learning_rate": float(rate or options["learning_rate"]), "max_steps": arguments.steps}
-            del options["num_train_epochs"]
             args = TrainingArguments(
                 scratch, bf16=bfloat16_is_native(), use_cpu=not torch.cuda.is_available(), **options
             )

@@ -29,7 +29,7 @@ def run(arguments: argparse.Namespace, results: TextIO) -> None:
         for label in dict.fromkeys(arguments.label):
             retire_label(model, label, arguments.note)
         remains = (
-            "The rows still shape the statistics; to remove them exactly, give them with --data."
+            "Any rows that are left still shape the statistics; to remove them exactly, give them with --data."
             if is_ssfn(model)
             else "Stored rows are deleted; what the rows taught the encoder stays in its weights."
         )

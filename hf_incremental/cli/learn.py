@@ -2,7 +2,6 @@
 
 import argparse
 import atexit
-import math
 import re
 import tempfile
 from typing import Any, TextIO
@@ -105,8 +104,8 @@ def run(arguments: argparse.Namespace, results: TextIO) -> None:
         known = task.names if task.has_labels and learned_labels(model, attached(model)) else []
         training, collator = read_rows(arguments.train, arguments, model, processor, known, training=True)
         defaults = task.training_defaults(training, processor, state := attached(model))
-        if known and task.metric == "accuracy" and (state is None or state.ledger.is_blank):
-            defaults = {"num_train_epochs": _first_epochs(len(training))} | defaults
+        if known and (state is None or state.ledger.is_blank):
+            defaults = task.first_defaults(len(training)) | defaults
         args = training_arguments(values, task, destination.path, scratch, len(training), defaults)
         if task.metric == "accuracy" and not (arguments.task or known):
             _question_numbers(set(training["label"][:]))
@@ -152,9 +151,3 @@ def _question_numbers(labels: set[str]) -> None:
 def _accuracy(output: EvalPrediction) -> dict[str, float]:
     logits = output.predictions[0] if isinstance(output.predictions, tuple) else output.predictions
     return {"accuracy": float((logits.argmax(1) == output.label_ids).mean())}
-
-
-def _first_epochs(rows: int) -> int:
-    """A classifier that was trained elsewhere gives its head little but what the old labels need. It takes about a
-    thousand examples until a new label shows there."""
-    return min(max(math.ceil(1000 / rows), 2), 5)

@@ -180,6 +180,10 @@ class TaskType(Objective):
         """The command's, where they follow the model and its tokenized examples."""
         return {}
 
+    def first_defaults(self, rows: int) -> dict[str, float]:
+        """The command's, for the first task of a model that has learned its labels elsewhere."""
+        return {}
+
     @classmethod
     def epochs(cls, steps_per_epoch: float) -> int:
         """The command's default."""

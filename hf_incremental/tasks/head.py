@@ -1,5 +1,6 @@
 """What the task types share whose model ends in a head of named outputs."""
 
+import math
 from abc import abstractmethod
 from collections.abc import Sequence
 from typing import Any
@@ -41,6 +42,11 @@ class HeadTask(TaskType):
 
     def labelled(self, inputs: DatasetInputs) -> Examples:
         return Examples(self, inputs, self.targets(inputs, self.names), self.names)
+
+    def _first_epochs(self, rows: int) -> dict[str, float]:
+        """An encoder that was trained elsewhere gives its head little but what the old labels need. It takes about a
+        thousand examples until a new label shows there."""
+        return {"num_train_epochs": min(max(math.ceil(1000 / rows), self.epoch_range[0]), 5)}
 
     def output_layer(self) -> nn.Linear:
         return find_head(self.model)

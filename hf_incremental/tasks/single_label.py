@@ -29,6 +29,9 @@ class SingleLabel(SequenceTask):
         alignment = ClassifierAlignment()
         return [UnlabeledReplay(like_new_labels), ModelInversion(alignment)], alignment, softmax_divergence
 
+    def first_defaults(self, rows: int) -> dict[str, float]:
+        return self._first_epochs(rows)
+
     def targets(self, inputs: DatasetInputs, names: Sequence[str]) -> list[Any]:
         return single_labels(inputs, names)
 

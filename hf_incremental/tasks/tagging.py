@@ -60,6 +60,10 @@ class Tagging(F1Task):
             *self.regularisers(config, fisher),
         ]
 
+    def first_defaults(self, rows: int) -> dict[str, float]:
+        """Its new outputs are fitted beforehand, and every further step turns doubtful entities of the old types."""
+        return self._first_epochs(rows) | {"learning_rate": 5e-5}
+
     def training_examples(self, dataset: DatasetLike, context: TaskContext) -> Examples:
         check_new_types(examples := super().training_examples(dataset, context), context)
         return examples

@@ -184,4 +184,5 @@ def test_the_tiny_model_starts_out_right(chat_model):
 def test_unlabelled_requests_are_never_stored(train):
     trainer = train(config={"max_forgetting": 0.5}, unlabeled=["pirate found pirate"] * 50, max_steps=8)
     texts = tiny_chat.tokenizer().batch_decode((rows := attached(trainer.model).replay)["input_ids"][:])
+    assert trainer.history[-1]["rows_unlabeled"]
     assert 0 in rows["task"] and not any("pirate found pirate" in text for text in texts)

@@ -201,7 +201,9 @@ class ConversationReplay(Strategy):
                 "The model wrote no conversations, so nothing keeps its general abilities. "
                 "Give it some requests as `unlabeled_dataset`."
             )
-        if self._unlabeled and not count:
+        if self._unlabeled and count:
+            context.record["rows_unlabeled"] = len(self._unlabeled)
+        elif self._unlabeled:
             logger.warning("With `generated_rows` at 0, the unlabelled requests are not used.")
         # The user's traffic must not be stored.
         apart = (

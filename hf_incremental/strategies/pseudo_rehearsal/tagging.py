@@ -28,6 +28,8 @@ MAX_ROWS, OWN_ROWS = 2048, 1024
 RANDOM_SHARE, REAL_SHARE = 0.25, 0.5
 # Against the divergence of the probabilities, which alone keeps a new type from taking old entities.
 LOGIT_WEIGHT = 0.3
+# Generated sentences are a loose hold on real ones, so they weigh more than replay examples do.
+STRENGTH = 4
 
 
 class TagRehearsal(Strategy):
@@ -67,7 +69,7 @@ class TagRehearsal(Strategy):
         if not (self._rows and step):
             return
         chosen = [self._rows[(step.state.global_step * count + at) % len(self._rows)] for at in range(count)]
-        weight = DISTILL_SCALE * context.config.distill_weight * context.emphasis * args.world_size
+        weight = STRENGTH * DISTILL_SCALE * context.config.distill_weight * context.emphasis * args.world_size
         weight /= sum(len(logits) for _, logits in chosen)
         for start in range(0, count, size := args.train_batch_size * args.world_size):
             own, step.is_idle = shard(chosen[start : start + size], args.process_index, args.world_size)
