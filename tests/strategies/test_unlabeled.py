@@ -79,7 +79,7 @@ def test_a_regression_and_a_multi_label_model(make_trainer, settings, rows, metr
     make_trainer(model, as_stock(model, rows(FIRST)), cls=transformers.Trainer, num_train_epochs=15).train()
     with pytest.raises(IncrementalError, match="--unlabeled"):
         make_trainer(model, rows(SECOND)).train()
-    with pytest.raises(IncrementalError, match="but 1 unlabelled"):
+    with pytest.raises(IncrementalError, match="only 1 unlabelled"):
         make_trainer(model, rows(SECOND), trainer_kwargs={"unlabeled_dataset": OLD[:1]}).train()
     options = {"unlabeled_dataset": rows(FIRST, 2)["text"][:] + rows(SECOND, 2)["text"][:20]}
     found = make_trainer(model, rows(SECOND), trainer_kwargs=options, num_train_epochs=5).train().metrics
