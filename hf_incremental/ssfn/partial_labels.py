@@ -34,7 +34,9 @@ def hidden_labels(whole: Statistics, unknown: Statistics) -> tuple[Tensor, Stati
     loss = 1 - (strict / kept + strict.sum() / kept.sum()) / 2
     # Weak features lose score too, so rows that are plainly about other things need more evidence.
     limit = HIDDEN_LOSS + _separability(whole, unknown, fits[0].ridge) / 2
-    return loss > limit * unknown.rows / whole.rows, lenient, fits[1]
+    is_hidden = loss > limit * unknown.rows / whole.rows
+    # Where most hide, the rows are on the labels' subject. A label that the measure then misses would be unlearned.
+    return is_hidden | (is_hidden.float().mean() > 0.5), lenient, fits[1]
 
 
 def unlabeled_positives(features: Tensor, targets: Tensor, unknown: Tensor) -> Tensor:
@@ -75,7 +77,7 @@ class Groups:
 
     groups: tuple[Group, ...] = ()
 
-    def plus(self, others: Iterable[Group], sign: int = 1) -> "Groups":
+    def plus(self, others: Iterable[Group], sign: int = 1) -> Groups:
         found = {group.labels: group for group in self.groups}
         for other in others:
             if own := found.get(other.labels):
@@ -84,12 +86,12 @@ class Groups:
                 found[other.labels] = other
         return Groups(tuple(group for group in found.values() if group.sums.rows > 0))
 
-    def without(self, nodes: Tensor, tasks: Sequence[str]) -> "Groups":
+    def without(self, nodes: Tensor, tasks: Sequence[str]) -> Groups:
         """Each row of `nodes` came in one of the `tasks`."""
         parts = ((group, nodes[[task in group.tasks for task in tasks]]) for group in self.groups)
         return self.plus((replace(group, sums=Statistics.of(rows)) for group, rows in parts if len(rows)), -1)
 
-    def renamed(self, old: str, new: str) -> "Groups":
+    def renamed(self, old: str, new: str) -> Groups:
         names = ({new if label == old else label for label in group.labels} for group in self.groups)
         return Groups().plus(replace(one, labels=frozenset(own)) for one, own in zip(self.groups, names, strict=True))
 
@@ -122,7 +124,7 @@ class Groups:
     @classmethod
     def restored(
         cls, tensors: Mapping[str, Tensor], metadata: Collection[Mapping[str, Any]], nodes: int, device: torch.device
-    ) -> "Groups":
+    ) -> Groups:
         def group(prefix: str, entry: Mapping[str, Any]) -> Group:
             own = {name.removeprefix(prefix): one for name, one in tensors.items() if name.startswith(prefix)}
             sums = Statistics.restored(own, entry["rows"], [], nodes, device)

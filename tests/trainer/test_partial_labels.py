@@ -52,6 +52,14 @@ def test_the_lenient_fit_is_weighted_least_squares(is_alike):
     torch.testing.assert_close(torch.cat([fit.weight[0], fit.bias]), expected[:, 0], atol=0.02, rtol=0)
 
 
+@pytest.mark.parametrize(("hiding", "expected"), [(3, [True] * 4), (1, [True, False, False, False])])
+def test_a_label_goes_with_most_of_those_that_were_tagged_with_it(hiding, expected):
+    applies = (torch.rand(2000, 4) < 0.1).double()
+    applies[1000:, hiding:] = 0
+    rows, targets = applies + 0.05 * torch.randn(2000, 4), applies * (torch.arange(2000)[:, None] < 1000)
+    assert hidden_labels(Statistics.of(rows, targets), Statistics.of(rows[1000:]))[0].tolist() == expected
+
+
 @pytest.mark.parametrize("method", ["ssfn", "finetune"])
 def test_tasks_that_are_each_tagged_for_their_own_labels(taught, method):
     model = taught(
