@@ -201,7 +201,7 @@ class IncrementalConfig:
         changed = (f.name for f in fields(self) if getattr(self, f.name) not in (f.default, "none"))
         return [name for name in changed if name not in (*read, *_ALWAYS_READ)]
 
-    def after(self, earlier: dict[str, Any] | None) -> "IncrementalConfig":
+    def after(self, earlier: dict[str, Any] | None) -> IncrementalConfig:
         """Following a task with the `earlier` settings. Whoever kept rows out of a checkpoint need not say so again."""
         asked = self.replay != "auto" or self.replay_per_label or self.replay_rows
         replay = "none" if not asked and (earlier or {}).get("replay") == "none" else self.replay

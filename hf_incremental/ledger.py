@@ -72,7 +72,7 @@ class Ledger:
         """Whether no task has had labelled rows."""
         return not (len(self) or self.unlisted)
 
-    def __add__(self, other: "Ledger") -> "Ledger":
+    def __add__(self, other: Ledger) -> Ledger:
         return replace(self, rows=_summed(self.rows, other.rows))
 
     def by_text(self) -> dict[int, int]:
@@ -125,31 +125,31 @@ class Ledger:
                 gains[key] -= copies
         return Difference(is_added.nonzero()[0].tolist(), withdrawn)
 
-    def plus(self, inputs: np.ndarray, targets: Sequence[Any], task: str, texts: Sequence[int] = ()) -> "Ledger":
+    def plus(self, inputs: np.ndarray, targets: Sequence[Any], task: str, texts: Sequence[int] = ()) -> Ledger:
         rows = _table(inputs, targets, 1, task)
         return self + Ledger(rows.assign(text=np.array(texts, "uint64")) if len(texts) else rows)
 
-    def minus(self, inputs: np.ndarray, entries: Sequence[Entry]) -> "Ledger":
+    def minus(self, inputs: np.ndarray, entries: Sequence[Entry]) -> Ledger:
         """The entries' positions are among `inputs`."""
         keys, counts = inputs[[entry.position for entry in entries]], [-entry.copies for entry in entries]
         return self + Ledger(_table(keys, [entry.target for entry in entries], counts))
 
-    def with_removed(self, inputs: np.ndarray) -> "Ledger":
+    def with_removed(self, inputs: np.ndarray) -> Ledger:
         fresh = np.unique(inputs[~self.has_removed(inputs)])
         return self + Ledger(_table(fresh, [""] * len(fresh), 0))
 
-    def at_least(self, inputs: np.ndarray, targets: Sequence[Any], task: str) -> "Ledger":
+    def at_least(self, inputs: np.ndarray, targets: Sequence[Any], task: str) -> Ledger:
         """With those of these rows that it lacks."""
         added = self.difference(inputs, targets, lambda _: False).added
         return self.plus(inputs[added], [targets[at] for at in added], task)
 
-    def relabelled(self, target_of: Callable[[Any], Any]) -> "Ledger":
+    def relabelled(self, target_of: Callable[[Any], Any]) -> Ledger:
         """Rows that get None are dropped."""
         names = {label: json.dumps(target_of(json.loads(label))) for label in self.rows["label"].unique()}
         rows = self.rows.assign(label=self.rows["label"].map(names))
         return replace(self, rows=_summed(rows[rows["label"] != "null"]))
 
-    def merged(self, other: "Ledger", base: "Ledger") -> tuple["Ledger", "Ledger"]:
+    def merged(self, other: Ledger, base: Ledger) -> tuple[Ledger, Ledger]:
         """The rows of two ledgers that continued from `base`, and what `self + other − base` holds too often (or, with
         a negative count, too seldom). Where both have changed an input's labels, `other`'s hold."""
         ours, theirs, start = self._learned, other._learned, base._learned
@@ -163,7 +163,7 @@ class Ledger:
         unlisted = tuple(dict.fromkeys([*self.unlisted, *other.unlisted]))
         return Ledger(_summed(rows, marks), unlisted), Ledger(_summed(ours, theirs, _negated(start), _negated(rows)))
 
-    def listing(self, tasks: Collection[str]) -> "Ledger":
+    def listing(self, tasks: Collection[str]) -> Ledger:
         return replace(self, unlisted=tuple(task for task in self.unlisted if task not in tasks))
 
     @property

@@ -98,7 +98,7 @@ class State:
         """Changes with the weights or the statistics, but not with the names of labels."""
         return _digest(self.fingerprint, len(self.tasks))
 
-    def edited(self, kind: str, note: str | None, **details: object) -> "State":
+    def edited(self, kind: str, note: str | None, **details: object) -> State:
         return replace(self, edits=[*self.edits, {"kind": kind, "after": len(self.tasks)} | stamp(note) | details])
 
     def former_names(self) -> dict[str, str | None]:

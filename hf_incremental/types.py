@@ -1,19 +1,19 @@
 """Names for the libraries' types, which cost nothing to import."""
 
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, TypeAlias, Union
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     import datasets
     import peft
     import transformers
 
-Model: TypeAlias = Union["transformers.PreTrainedModel", "peft.PeftModel"]
-Processor: TypeAlias = Union[
-    "transformers.PreTrainedTokenizerBase", "transformers.FeatureExtractionMixin", "transformers.BaseImageProcessor"
-]
-DatasetLike: TypeAlias = Union["datasets.Dataset", "datasets.IterableDataset"]
+type Model = transformers.PreTrainedModel | peft.PeftModel
+type Processor = (
+    transformers.PreTrainedTokenizerBase | transformers.FeatureExtractionMixin | transformers.BaseImageProcessor
+)
+type DatasetLike = datasets.Dataset | datasets.IterableDataset
 """Or anything else that `Trainer` takes as one, such as a torch data set."""
-Collator: TypeAlias = Callable[[list[Any]], Mapping[str, Any]]
-Outputs: TypeAlias = Mapping[str, Any]
+type Collator = Callable[[list[Any]], Mapping[str, Any]]
+type Outputs = Mapping[str, Any]
 """A `ModelOutput`."""

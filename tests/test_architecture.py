@@ -79,6 +79,8 @@ def test_a_public_name_is_listed_and_shows_how_to_call_it(name):
         return
     signature, text = inspect.signature(value), inspect.getdoc(value)
     assert "Example:" in text
+    # An annotation that names what only a type checker imports would raise here.
+    assert all(inspect.signature(method) for _, method in inspect.getmembers(value, inspect.isfunction))
     if name != "IncrementalTrainer":
         assert all(parameter in text.partition("Args:")[2] for parameter in signature.parameters)
     if inspect.isfunction(value) and signature.return_annotation is not None:

@@ -20,7 +20,7 @@ jobs:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
-          python-version: "3.11"
+          python-version-file: .python-version
       # A cached copy of torch's CUDA libraries would fill the runner's disk.
       - run: ${{ matrix.command }}
         env:

@@ -77,7 +77,6 @@ class Scorer:
                 InputExample(row["key"], [name for name, _ in pairs], row["prompt"], [given for _, given in pairs])
             ] * bool(pairs)
         prompts = sorted(prompts, key=lambda one: len(one.prompt))[:IFEVAL_PROMPTS]
-        checked = map(
-            test_instruction_following_strict, prompts, self.answers([one.prompt for one in prompts], IFEVAL_TOKENS)
-        )
+        answers = self.answers([one.prompt for one in prompts], IFEVAL_TOKENS)
+        checked = map(test_instruction_following_strict, prompts, answers, strict=True)
         return 100 * fmean(followed for one in checked for followed in one.follow_instruction_list)

@@ -22,7 +22,7 @@ class Problem:
     test_x: np.ndarray
     test_y: np.ndarray
 
-    def for_validation(self) -> "Problem":
+    def for_validation(self) -> Problem:
         """The last of the training rows stand in for the test set."""
         cut = round(len(self.y) * (1 - VALIDATION_SHARE))
         return Problem(self.x[:cut], self.y[:cut], self.x[cut:], self.y[cut:])

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar, copy_context
 from dataclasses import dataclass
 from itertools import islice
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, distributed
@@ -20,7 +20,6 @@ from hf_incremental.errors import IncrementalError
 if TYPE_CHECKING:
     from transformers import TrainingArguments
 
-T = TypeVar("T")
 # Tensors on the host travel through the device, in parts of so many values.
 _PART = 2**24
 
@@ -39,7 +38,7 @@ _job = ContextVar("job", default=_ALONE)
 
 
 @contextmanager
-def distributed_context(args: "TrainingArguments") -> Iterator[None]:
+def distributed_context(args: TrainingArguments) -> Iterator[None]:
     """Every process must enter this, with its `TrainingArguments`. An error on one of them is raised on all."""
     if args.world_size == 1 or _job.get() is not _ALONE:
         yield
@@ -67,12 +66,12 @@ def is_main() -> bool:
     return _job.get().index == 0
 
 
-def own_share(items: Iterable[T]) -> Iterator[T]:
+def own_share[T](items: Iterable[T]) -> Iterator[T]:
     """This process's items, when all take turns."""
     return islice(items, _job.get().index, None, process_count())
 
 
-def gathered(value: T) -> list[T]:
+def gathered[T](value: T) -> list[T]:
     """Each process's value. Tensors that travelled arrive on the CPU."""
     if process_count() == 1:
         return [value]
@@ -83,24 +82,24 @@ def gathered(value: T) -> list[T]:
     return [theirs for _, theirs in found]
 
 
-def all_shares(own: Iterable[T]) -> list[T]:
+def all_shares[T](own: Iterable[T]) -> list[T]:
     """The inverse of `own_share`."""
     shares = gathered(list(own))
     return [shares[at % len(shares)][at // len(shares)] for at in range(sum(map(len, shares)))]
 
 
-def from_main(value: T) -> T:
+def from_main[T](value: T) -> T:
     return gathered(value if is_main() else None)[0]  # type: ignore[return-value]
 
 
-def alone(compute: Callable[[], T]) -> T:
+def alone[T](compute: Callable[[], T]) -> T:
     """This process does all of some work that would be shared."""
     context = copy_context()
     context.run(_job.set, _ALONE)
     return context.run(compute)
 
 
-def on_main(compute: Callable[[], T]) -> T:
+def on_main[T](compute: Callable[[], T]) -> T:
     """The main process computes a value on its own, and all get it."""
     return from_main(alone(compute) if is_main() else None)  # type: ignore[return-value]
 
@@ -127,7 +126,7 @@ def copy_from_main(tensors: Iterable[Tensor]) -> None:
     _in_place(tensors, (lambda part: distributed.broadcast(part, 0)) if process_count() > 1 else None)
 
 
-def shard(rows: Sequence[T], index: int, count: int) -> tuple[list[T], bool]:
+def shard[T](rows: Sequence[T], index: int, count: int) -> tuple[list[T], bool]:
     """A process's rows of a batch, and whether it is idle. An idle one gets a row all the same, which must count for
     nothing: every process has to take part in each pass of a wrapped model."""
     own = list(rows[index::count])

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 
 from accelerate.utils import fsdp2_prepare_model
-from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 from transformers import Trainer
 
@@ -26,14 +25,13 @@ def refuse_unsupported_wrappers(trainer: Trainer) -> None:
 def place(trainer: Trainer, stays_sharded: bool) -> None:
     """Put a model that the trainer has just got where it is between the training loops of its tasks."""
     fsdp = trainer.accelerator.is_fsdp2 and trainer.accelerator.state.fsdp_plugin
-    # torch 2.8 brought the means.
-    if stays_sharded and hasattr(FSDPModule, "set_reshard_after_forward") and (fsdp or is_sharded(trainer.model)):
+    if stays_sharded and (fsdp or is_sharded(trainer.model)):
         _keep_sharded(trainer)
     elif is_sharded(trainer.model) or (fsdp and fsdp.cpu_ram_efficient_loading):
         raise IncrementalError(
-            "Only a language model can stay sharded, and only from torch 2.8 on. Otherwise each process needs the "
-            "whole model before and after the training loop. Load it without sharding, set FSDP's "
-            "`cpu_ram_efficient_loading` to false, and let the trainer shard it."
+            "Only a language model can stay sharded. For any other, each process needs the whole model before and "
+            "after the training loop. Load it without sharding, set FSDP's `cpu_ram_efficient_loading` to false, "
+            "and let the trainer shard it."
         )
     elif fsdp:
         # Only the training loop shards the model. `evaluate` would do so for good.

@@ -36,7 +36,7 @@ def read_json(path: Path) -> dict[str, Any]:
     """Empty unless the file holds a JSON object."""
     try:
         return as_object(json.loads(path.read_bytes())) if path.is_file() else {}
-    except (OSError, ValueError, RecursionError):
+    except OSError, ValueError, RecursionError:
         return {}
 
 

@@ -17,7 +17,7 @@ def migrated(manifest: dict[str, Any]) -> dict[str, Any]:
     return manifest | {"format_version": 2, "ssfn": ssfn, "edits": edits, "unlisted": []}
 
 
-def migrated_statistics(tensors: dict[str, "Tensor"]) -> dict[str, "Tensor"]:
+def migrated_statistics(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     """Format 1 may describe a veto, which lives in the weights and so goes on working. Its Gaussians are those of the
     model without it, so the next task makes them anew."""
     has_veto = any(name.startswith("veto.") for name in tensors)

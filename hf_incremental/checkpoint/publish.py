@@ -18,7 +18,6 @@ import uuid
 from collections.abc import Callable
 from contextlib import ExitStack, nullcontext, suppress
 from pathlib import Path
-from typing import TypeVar
 
 from hf_incremental.checkpoint.filesystem import copy_access, flush, locked
 from hf_incremental.checkpoint.foreign_heads import head_beside
@@ -44,10 +43,9 @@ from hf_incremental.checkpoint.reporting import reported
 from hf_incremental.errors import CheckpointError
 
 _READS = 10
-Loaded = TypeVar("Loaded")
 
 
-def settled(name: str, load: Callable[[], Loaded]) -> Loaded:
+def settled[Loaded](name: str, load: Callable[[], Loaded]) -> Loaded:
     """What `load` reads from one version of the folder `name`, also while that is being saved to."""
     folder = Path(name)
     for attempt in range(_READS - 1):

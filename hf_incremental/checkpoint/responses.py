@@ -95,7 +95,7 @@ class Response:
     """The signs of that. Along them, a small change stands out from the noise of quantisation."""
 
     @classmethod
-    def of(cls, layer: Linear, dtype: torch.dtype) -> "Response":
+    def of(cls, layer: Linear, dtype: torch.dtype) -> Response:
         outputs = layer.outputs(dtype, rows := layer.shape[0])
         change = np.zeros_like(outputs)
         # An adapter that needs further inputs, as Poly does, cannot be merged either.
@@ -113,7 +113,7 @@ class Response:
         return f"{self.precision} {self.rows} {base64.b64encode(content.rstrip(bytes(1))).decode()}"
 
     @classmethod
-    def decoded(cls, text: str) -> "Response":
+    def decoded(cls, text: str) -> Response:
         precision, rows, coded = text.split(" ")
         size = 4 * (2 * _PROJECTIONS + 3)
         content = base64.b64decode(coded).ljust(size + _INPUTS * _OUTPUTS // 8, bytes(1))
@@ -132,7 +132,7 @@ class Comparison:
     moved: np.ndarray
 
     @classmethod
-    def of(cls, layer: Linear, dtype: torch.dtype, response: Response) -> "Comparison":
+    def of(cls, layer: Linear, dtype: torch.dtype, response: Response) -> Comparison:
         moved = _projected(layer.outputs(dtype, response.rows), response.direction) - response.projections
         return cls(response, layer.precision, moved)
 

@@ -27,7 +27,7 @@ class RefusedSave(CheckpointError):
     """The folder holds a change that the model lacks."""
 
 
-def saving(model: Model, args: "TrainingArguments") -> AbstractContextManager[None]:
+def saving(model: Model, args: TrainingArguments) -> AbstractContextManager[None]:
     """Every process takes part in saving a sharded model, and hears if that fails. No other save waits for them."""
     return distributed_context(args) if is_sharded(model) else nullcontext()
 

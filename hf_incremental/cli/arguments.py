@@ -4,7 +4,7 @@ import argparse
 import re
 from collections.abc import Sequence
 from dataclasses import fields
-from typing import Any, TypeVar, get_args
+from typing import Any, get_args
 
 from hf_incremental import __version__
 from hf_incremental.cli.push_flags import add_push_flags
@@ -13,7 +13,7 @@ from hf_incremental.config import Decoding, IncrementalConfig
 from hf_incremental.read_options import ReadOptions
 from hf_incremental.types import Model
 
-Options = TypeVar("Options", IncrementalConfig, ReadOptions, Decoding)
+type Settings = IncrementalConfig | ReadOptions | Decoding
 # Each value of --task, and the task type that it stands for. The Hub's names for them are taken too.
 _TASK_TYPES = {
     "classification": (
@@ -187,7 +187,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     return arguments
 
 
-def _add_fields(group: argparse._ActionsContainer, options: type[Options]) -> None:
+def _add_fields(group: argparse._ActionsContainer, options: type[Settings]) -> None:
     """The flags that `HfArgumentParser` would make, without the import of torch that it costs."""
     for field in fields(options):
         flags = list(dict.fromkeys([f"--{field.name.replace('_', '-')}", f"--{field.name}"]))
@@ -224,5 +224,5 @@ def with_flags(message: str) -> str:
     return re.sub(f"`({names})`", lambda match: "--" + match[1].replace("_", "-"), message)
 
 
-def filled(options: type[Options], arguments: argparse.Namespace) -> Options:
+def filled[Options: Settings](options: type[Options], arguments: argparse.Namespace) -> Options:
     return options(**{field.name: getattr(arguments, field.name) for field in fields(options)})

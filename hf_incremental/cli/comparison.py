@@ -49,7 +49,7 @@ class Details:
         predictions: tuple[Sequence[Any], Sequence[Any]],
         old: Collection[str],
         limit: float | None,
-    ) -> "Details":
+    ) -> Details:
         """`predictions` are the baseline's and the model's, and `old` the labels that the baseline has learned."""
         measure, watched = "recall" if task.metric == "accuracy" else "f1", task.finding_types(old)
         before, after = (task.by_label(one, targets) for one in predictions)
@@ -59,7 +59,10 @@ class Details:
             if label in watched and counts.rows
         ]
         hits = list(
-            zip(*(list(map(task.is_right, task.comparable(one, targets), targets)) for one in predictions), strict=True)
+            zip(
+                *(list(map(task.is_right, task.comparable(one, targets), targets, strict=True)) for one in predictions),
+                strict=True,
+            )
         )
         kept = {*old, *task.background}
         lost = [

@@ -35,7 +35,7 @@ class Changes:
     """Positions in `new`."""
 
     @classmethod
-    def of(cls, examples: Examples, state: State | None, config: IncrementalConfig, again: bool = False) -> "Changes":
+    def of(cls, examples: Examples, state: State | None, config: IncrementalConfig, again: bool = False) -> Changes:
         """With `again`, known rows take the place of their learned copies."""
         if state is None:
             return cls(examples, Ledger(), list(range(len(examples))))

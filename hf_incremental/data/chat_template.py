@@ -46,7 +46,7 @@ class ChatTemplate:
     """The tokens at which the model stops generating."""
 
     @classmethod
-    def of(cls, model: Model, processor: Processor) -> "ChatTemplate":
+    def of(cls, model: Model, processor: Processor) -> ChatTemplate:
         own, tokenizer = model.generation_config.eos_token_id, getattr(processor, "tokenizer", processor)
         if has_template(processor) and not has_template(tokenizer):
             tokenizer = copy.deepcopy(tokenizer)

@@ -58,7 +58,7 @@ class Collation:
             self._hides_labels = True
             try:
                 self([first])
-            except (KeyError, ValueError, TypeError, AttributeError):
+            except KeyError, ValueError, TypeError, AttributeError:
                 self._hides_labels = False
 
     def __call__(self, items: list[Any]) -> Batch:

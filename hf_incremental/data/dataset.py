@@ -181,7 +181,8 @@ class DatasetInputs(Inputs):
             stored = self._dataset.with_format("arrow", columns=[column])[:][column].to_pylist()
             labels = labels or stored
             inner = getattr(feature, "feature", feature)
-            if isinstance(inner, datasets.ClassLabel) and (labels == stored or all(map(_aligns, labels, stored))):
+            aligned = map(_aligns, labels, stored, strict=False)
+            if isinstance(inner, datasets.ClassLabel) and (labels == stored or all(aligned)):
                 self.label_names = list(inner.names)
                 return [class_name(label, inner.names) for label in labels]
         return labels

@@ -9,7 +9,7 @@ from collections.abc import Callable, Container, Generator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from os.path import commonprefix
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -26,10 +26,9 @@ LIKELIEST = 64
 ROWS_PER_EXAMPLE, MAX_ROWS = 32, 256
 # Of a batch's given tokens in one pass, and of all its tokens, which the cache holds.
 PASS_TOKENS, CACHE_TOKENS = 1024, 16384
-T = TypeVar("T")
 Likeliest = tuple[Tensor, Tensor]
 """What is kept of distributions over a vocabulary: their likeliest tokens' log-probabilities, and the ids of those."""
-Writing = Generator[None, Likeliest, T]
+type Writing[T] = Generator[None, Likeliest, T]
 """Yields when it needs the distribution of its transcript's next token, and then adds at least one token."""
 
 
@@ -54,7 +53,7 @@ class Transcript:
     """By the position of the token that was drawn from each."""
 
     @classmethod
-    def of(cls, model: Model, prompt: list[int]) -> "Transcript":
+    def of(cls, model: Model, prompt: list[int]) -> Transcript:
         if model.config.is_encoder_decoder:
             own = model.generation_config
             return cls([start if (start := own.decoder_start_token_id) is not None else own.bos_token_id or 0], prompt)

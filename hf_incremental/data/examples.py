@@ -55,14 +55,14 @@ class Examples:
         batch = self.inputs.batch(positions)
         return batch | self.task_type.label_tensors([self.targets[at] for at in positions], self.names, batch)
 
-    def only(self, positions: Sequence[int]) -> "Examples":
+    def only(self, positions: Sequence[int]) -> Examples:
         inputs = SubsetInputs(self.inputs, positions)
         return Examples(self.task_type, inputs, [self.targets[at] for at in positions], self.names)
 
-    def without(self, positions: Collection[int]) -> "Examples":
+    def without(self, positions: Collection[int]) -> Examples:
         return self.only(sorted(set(range(len(self))).difference(positions)))
 
-    def then(self, other: "Examples") -> "Examples":
+    def then(self, other: Examples) -> Examples:
         inputs = JoinedInputs(self.inputs, other.inputs)
         return Examples(self.task_type, inputs, self.targets + other.targets, self.names)
 
@@ -74,7 +74,7 @@ class Examples:
             for at, record in zip(positions, self.inputs.records(positions), strict=True)
         ]
 
-    def from_records(self, records: Sequence[Record]) -> "Examples":
+    def from_records(self, records: Sequence[Record]) -> Examples:
         """Stored examples, read the way that these are."""
         targets = [record.get("label", ()) for record in records]
         return Examples(self.task_type, StoredInputs(records, self.inputs), targets, self.names)
@@ -95,7 +95,7 @@ class Examples:
         predicted = self.task_type.predictions
         return inference.map(self.inputs, lambda batch: predicted(self._outputs(batch), batch), description)
 
-    def self_labelled(self, inference: Inference) -> "Examples":
+    def self_labelled(self, inference: Inference) -> Examples:
         """With the model's own predictions as their targets."""
         return Examples(self.task_type, self.inputs, self.predictions(inference), self.task_type.names)
 
@@ -147,7 +147,7 @@ class SampledExamples(Examples):
     def size(self) -> int:
         return self.dataset_size
 
-    def without(self, positions: Collection[int]) -> "SampledExamples":
+    def without(self, positions: Collection[int]) -> SampledExamples:
         """Their items leave the data set too."""
         kept, gone = super().without(positions), {self.origins[at] for at in positions}
         dataset = streams.without(self.dataset, {origin: self.items[origin] for origin in gone})

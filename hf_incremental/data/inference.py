@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
-from typing import TypeVar
 
 import numpy as np
 import torch
@@ -20,8 +19,6 @@ from hf_incremental.data.inputs import Batchable
 from hf_incremental.data.padding import Batch
 from hf_incremental.types import Model
 
-B = TypeVar("B")
-T = TypeVar("T")
 # On a CPU, larger batches only add padding and leave the cache.
 _BATCH_TOKENS = {"cpu": 1024}
 _ACCELERATOR_BATCH_TOKENS = 16384
@@ -123,7 +120,7 @@ class Inference:
                 take(positions, batch)
 
     @torch.no_grad()
-    def generate(self, batches: Sequence[B], write: Callable[[B], T], description: str | None) -> list[T]:
+    def generate[B, T](self, batches: Sequence[B], write: Callable[[B], T], description: str | None) -> list[T]:
         """What `write` makes of each batch, in any number of passes over text. The processes take turns."""
         model, progress = self.model, self.progress(description)
         names = ["input_ids", *["decoder_input_ids"] * model.config.is_encoder_decoder]
@@ -147,7 +144,7 @@ class Inference:
                 stack.enter_context(in_step(model, partial(model, **on_device(idle, next(model.parameters())))))
             yield
 
-    def map(
+    def map[T](
         self, inputs: Batchable, results_of: Callable[[Batch], Iterable[T]], description: str | None = None
     ) -> list[T]:
         """One result for each example, in their order. `results_of` runs the model on a batch."""

@@ -32,7 +32,7 @@ class Packing:
     width: int = 1
 
     @classmethod
-    def of(cls, model: Model) -> "Packing":
+    def of(cls, model: Model) -> Packing:
         if "logits_to_keep" not in input_names(model):
             return cls()
         config = model.config.get_text_config()

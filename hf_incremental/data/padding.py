@@ -80,7 +80,7 @@ class Padding:
     side: str = "right"
 
     @classmethod
-    def of(cls, model: Model, processor: Processor) -> "Padding":
+    def of(cls, model: Model, processor: Processor) -> Padding:
         token = getattr(processor, "pad_token_id", None)
         if token is None:
             token = getattr(getattr(model, "config", None), "pad_token_id", None)

@@ -30,7 +30,7 @@ class TextFormat:
     separator: list[int] = field(default_factory=list)
 
     @classmethod
-    def of(cls, model: Model) -> "TextFormat":
+    def of(cls, model: Model) -> TextFormat:
         return cls(**getattr(model.config, "text_format", None) or {})
 
     def row_tokens(self, tokenizer_limit: int | None, separately: bool) -> int | None:

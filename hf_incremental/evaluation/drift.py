@@ -36,7 +36,7 @@ class Movement(NamedTuple):
     divergence: float
 
     @classmethod
-    def of(cls, logits: Tensor, previous: Tensor, ids: Tensor) -> "Movement":
+    def of(cls, logits: Tensor, previous: Tensor, ids: Tensor) -> Movement:
         mean = float(divergence(logits, previous, ids).mean().nan_to_num(100, 100).clamp(min=0))
         present, opening = logits[0].float().log_softmax(-1).max(-1)
         # A token that was not among the likeliest was at most as likely as the last of them.
@@ -54,7 +54,7 @@ class Baseline:
     answers: list[Transcript]
 
     @classmethod
-    def of(cls, inference: Inference, template: ChatTemplate) -> "Baseline":
+    def of(cls, inference: Inference, template: ChatTemplate) -> Baseline:
         requests = list(_requests(template))
         answers = _answers(inference, template, [one for _, one in requests])
         # A request may fill a short context.

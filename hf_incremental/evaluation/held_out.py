@@ -22,7 +22,7 @@ class HeldOutSet:
     """Each example's prediction before this task, if the model knew anything then."""
 
     @classmethod
-    def by_label(cls, source: str, examples: Examples, taught: Mapping[int, Collection[str]]) -> "HeldOutSet":
+    def by_label(cls, source: str, examples: Examples, taught: Mapping[int, Collection[str]]) -> HeldOutSet:
         """A row belongs to each task that first taught one of its labels."""
         no_task = examples.task_type.background
         task_of = {label: task for task, labels in taught.items() for label in labels if label not in no_task}
@@ -37,7 +37,7 @@ class HeldOutSet:
         )
 
     @classmethod
-    def by_task(cls, source: str, examples: Examples, tasks: Sequence[int]) -> "HeldOutSet":
+    def by_task(cls, source: str, examples: Examples, tasks: Sequence[int]) -> HeldOutSet:
         """A task's rows are only known to be complete for the labels that occur in them."""
         members = {task: [at for at, own in enumerate(tasks) if own == task] for task in sorted(set(tasks))}
         return cls(source, examples, {task: (found, examples.only(found).labels()) for task, found in members.items()})
@@ -45,7 +45,7 @@ class HeldOutSet:
     def has_older_than(self, task: int) -> bool:
         return any(own < task for own in self.groups)
 
-    def apart(self, task: int) -> tuple["HeldOutSet", "HeldOutSet"]:
+    def apart(self, task: int) -> tuple[HeldOutSet, HeldOutSet]:
         """The rows of earlier tasks, and those of this one."""
         parts = []
         for wanted in ([own for own in self.groups if own < task], [own for own in self.groups if own == task]):

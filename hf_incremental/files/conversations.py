@@ -122,7 +122,7 @@ def _parsed(cell: Any, name: str, expected: type) -> Any:
     """CSV files, and many others, hold lists as JSON text."""
     try:
         value = expected() if is_empty(cell) else json.loads(cell) if isinstance(cell, str) else cell
-    except (ValueError, RecursionError):
+    except ValueError, RecursionError:
         value = None
     if not isinstance(value, expected):
         raise DataError(

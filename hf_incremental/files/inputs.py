@@ -103,7 +103,7 @@ class InputStream:
         """Complete once the last chunk has been read."""
         return self._table.summary()
 
-    def __enter__(self) -> "InputStream":
+    def __enter__(self) -> InputStream:
         return self
 
     def __exit__(self, *_: object) -> None:

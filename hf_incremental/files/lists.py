@@ -25,7 +25,7 @@ def items_of(cell: Any) -> list[Any]:
         try:
             # Item by item: NumPy prints no commas, and Python would join its strings into one.
             return [ast.literal_eval(item) for item in ITEM.findall(text)]
-        except (SyntaxError, ValueError):
+        except SyntaxError, ValueError:
             return text.split()
 
 
@@ -39,7 +39,7 @@ def parsed(cell: Any) -> Any:
         try:
             with warnings.catch_warnings(action="ignore"):
                 value = parse(text)
-        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        except ValueError, SyntaxError, TypeError, RecursionError, MemoryError:
             continue
         if isinstance(value, list | tuple | set | dict):
             return value if isinstance(value, dict) else sorted(value, key=str) if isinstance(value, set) else [*value]

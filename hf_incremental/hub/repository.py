@@ -60,7 +60,7 @@ def _refusal(reply: HfHubHTTPError) -> str:
 
 @dataclass
 class Commit:
-    repository: "Repository"
+    repository: Repository
     sha: str | None
     is_fork: bool = False
     """A new branch starts here, so a commit on top of it replaces nothing."""

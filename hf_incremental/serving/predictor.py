@@ -5,7 +5,7 @@ import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral, Real
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any
 
 from PIL import Image
 
@@ -21,7 +21,7 @@ from hf_incremental.serving.runtime import Runtime
 if TYPE_CHECKING:
     from hf_incremental.serving.suggestion import Suggestions
 
-Input: TypeAlias = str | Sequence[str] | os.PathLike[str] | bytes | Image.Image | Mapping[str, object]
+type Input = str | Sequence[str] | os.PathLike[str] | bytes | Image.Image | Mapping[str, object]
 # Bounds the memory that tokens and features take.
 CHUNK_ROWS = 2048
 
@@ -93,7 +93,7 @@ class Predictor:
             found.update(zip(chunk, decoder.predict([items[row] for row in chunk], options), strict=True))
         return [found.get(row) or {"label": None, "score": None} for row in range(size)]
 
-    def suggest(self, inputs: Iterable[Input], count: int) -> "Suggestions":
+    def suggest(self, inputs: Iterable[Input], count: int) -> "Suggestions":  # noqa: UP037
         """Choose the rows that a classifier would learn most from, and group those that it rejects.
 
         Args:

@@ -32,20 +32,20 @@ class LeastSquares:
     rows: float
 
     @classmethod
-    def of(cls, nodes: Tensor, targets: Tensor) -> "LeastSquares":
+    def of(cls, nodes: Tensor, targets: Tensor) -> LeastSquares:
         gram, scale = Triangle.of(nodes.T @ nodes), nodes.new_ones(nodes.shape[1])
         return cls(gram, scale, nodes.T @ targets, targets.square().sum(0), len(targets))
 
-    def leading(self, nodes: int) -> "LeastSquares":
+    def leading(self, nodes: int) -> LeastSquares:
         """The same problem on the first ``nodes`` nodes."""
         return LeastSquares(self.gram.leading(nodes), self.scale[:nodes], self.cross[:nodes], self.energy, self.rows)
 
-    def factor(self, ridge: float) -> "RidgeFit | None":
+    def factor(self, ridge: float) -> RidgeFit | None:
         """Factor ``Y Yᵀ + η I``; ``None`` if ``ridge`` is too small to outweigh the rounding in ``gram``."""
         lower = self.gram.cholesky(self.scale, ridge)
         return None if lower is None else RidgeFit(self, ridge, lower, lower.solve(self.cross))
 
-    def fit(self, ridge: float) -> "RidgeFit":
+    def fit(self, ridge: float) -> RidgeFit:
         """Factor with ``ridge``, or with the least multiple of it that rounding allows."""
         while (fit := self.factor(ridge)) is None:
             ridge *= 4

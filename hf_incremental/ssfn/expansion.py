@@ -27,7 +27,7 @@ class Expansion:
     seed: int
 
     @classmethod
-    def planned(cls, settings: SSFNSettings, num_inputs: int) -> "Expansion":
+    def planned(cls, settings: SSFNSettings, num_inputs: int) -> Expansion:
         """The layers that ``settings`` asks for."""
         width = settings.width or min(max(_NODES_PER_INPUT * num_inputs, _NARROWEST), _WIDEST)
         num_layers = DEFAULT_LAYERS if settings.num_layers is None else settings.num_layers

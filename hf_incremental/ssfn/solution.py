@@ -36,7 +36,7 @@ class Solution:
     depth: int
     costs: list[float]
 
-    def only(self, labels: Tensor) -> "Solution":
+    def only(self, labels: Tensor) -> Solution:
         parts = {name: getattr(self, name)[labels] for name in ("weight", "bias", "variance", "held_out")}
         return replace(self, **parts)
 

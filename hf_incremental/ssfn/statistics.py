@@ -34,19 +34,19 @@ class Statistics:
     moments: Tensor
 
     @classmethod
-    def empty(cls, nodes: int, like: Tensor) -> "Statistics":
+    def empty(cls, nodes: int, like: Tensor) -> Statistics:
         """No rows yet, in the precision and on the device of ``like``."""
         total = like.new_zeros(nodes, dtype=torch.float64)
         return cls(0, [], total, Triangle.zeros(nodes, like), total.new_zeros(0, nodes), total.new_zeros(0, 2))
 
     @classmethod
-    def of(cls, nodes: Tensor, targets: Tensor | None = None) -> "Statistics":
+    def of(cls, nodes: Tensor, targets: Tensor | None = None) -> Statistics:
         """Any labels are named by their positions."""
         found, targets = cls.empty(nodes.shape[1], nodes), nodes[:, :0] if targets is None else targets
         found.add_rows(nodes, list(map(str, range(targets.shape[1]))), targets.double())
         return found
 
-    def leading(self, nodes: int, labels: Sequence[int] = ()) -> "Statistics":
+    def leading(self, nodes: int, labels: Sequence[int] = ()) -> Statistics:
         """A copy of the sums of the first `nodes`, and of the labels at these positions."""
         scatter, kept = Triangle([panel.clone() for panel in self.scatter.leading(nodes).panels]), list(labels)
         names = [self.labels[at] for at in kept]
@@ -66,7 +66,7 @@ class Statistics:
         moments = torch.stack([targets.sum(0), targets.square().sum(0)], dim=1)
         self._add_labels(labels, targets.T @ precise, moments)
 
-    def plus(self, other: "Statistics", sign: float = 1) -> "Statistics":
+    def plus(self, other: Statistics, sign: float = 1) -> Statistics:
         """The statistics of both sets of rows; with ``sign=-1``, of these rows without the other's."""
         result = replace(self, scatter=self.scatter.plus(other.scatter, sign), cross=self.cross.clone())
         result._add_totals(sign * other.rows, sign * other.total.to(self.total))
@@ -85,13 +85,13 @@ class Statistics:
         self.scatter.add_products((own.mean - self.mean).to(self.scatter.like)[None], own.rows)
         sum_in_place(self.scatter.panels)
 
-    def joined(self, label: str, other: str) -> "Statistics":
+    def joined(self, label: str, other: str) -> Statistics:
         """With the rows of ``label`` among those of ``other``."""
         result = replace(self, labels=[], cross=self.cross[:0], moments=self.moments[:0])
         result._add_labels([other if name == label else name for name in self.labels], self.cross, self.moments)
         return result
 
-    def without_empty_labels(self) -> "Statistics":
+    def without_empty_labels(self) -> Statistics:
         """Drop the labels that no row has any longer."""
         kept = self.moments[:, 0] > 0
         labels = list(compress(self.labels, kept.tolist()))
@@ -106,7 +106,7 @@ class Statistics:
     @classmethod
     def restored(
         cls, tensors: Mapping[str, Tensor], rows: int, labels: Sequence[str], nodes: int, device: torch.device
-    ) -> "Statistics":
+    ) -> Statistics:
         """The inverse of :meth:`tensors`."""
         expected = {
             "total": (nodes,),

@@ -20,22 +20,22 @@ class Triangle:
     panels: list[Tensor]
 
     @classmethod
-    def empty(cls, size: int, like: Tensor) -> "Triangle":
+    def empty(cls, size: int, like: Tensor) -> Triangle:
         shapes = [(size - start, stop - start) for start, stop in _spans(size)]
         lengths = [rows * columns for rows, columns in shapes]
         parts = _allocated(sum(lengths), like).split(lengths)
         return cls([part.view(shape) for part, shape in zip(parts, shapes, strict=True)])
 
     @classmethod
-    def zeros(cls, size: int, like: Tensor) -> "Triangle":
+    def zeros(cls, size: int, like: Tensor) -> Triangle:
         return cls([panel.zero_() for panel in cls.empty(size, like).panels])
 
     @classmethod
-    def of(cls, matrix: Tensor) -> "Triangle":
+    def of(cls, matrix: Tensor) -> Triangle:
         return cls([matrix[start:, start:stop].contiguous() for start, stop in _spans(len(matrix))])
 
     @classmethod
-    def unpacked(cls, packed: Tensor, size: int) -> "Triangle":
+    def unpacked(cls, packed: Tensor, size: int) -> Triangle:
         """The inverse of `packed`."""
         firsts, found = torch.arange(size, device=packed.device).cumsum(0), cls.empty(size, packed)
         for start, stop, panel in found._placed():
@@ -64,12 +64,12 @@ class Triangle:
     def diagonal(self) -> Tensor:
         return torch.cat([panel.diagonal() for panel in self.panels])
 
-    def leading(self, size: int) -> "Triangle":
+    def leading(self, size: int) -> Triangle:
         """The first rows and columns, in the same memory."""
         pairs = zip(_spans(size), self.panels, strict=False)
         return Triangle([panel[: size - start, : stop - start] for (start, stop), panel in pairs])
 
-    def plus(self, other: "Triangle", sign: float) -> "Triangle":
+    def plus(self, other: Triangle, sign: float) -> Triangle:
         pairs = zip(self.panels, other.panels, strict=True)
         return Triangle([ours.add(theirs.to(ours), alpha=sign) for ours, theirs in pairs])
 
@@ -83,7 +83,7 @@ class Triangle:
             else:
                 panel.addmm_(columns[start:], rows[:, start:stop], alpha=weight)
 
-    def cholesky(self, scale: Tensor, ridge: float) -> "Triangle | None":
+    def cholesky(self, scale: Tensor, ridge: float) -> Triangle | None:
         """The factor of `D A D + ridge · I`, where D has `scale` on its diagonal, or None if there is none."""
         factor = Triangle.empty(len(self), self.like)
         for (start, stop, own), panel in zip(self._placed(), factor.panels, strict=True):

@@ -22,7 +22,7 @@ from hf_incremental.state import State
 from hf_incremental.types import DatasetLike, Model, Processor
 
 if TYPE_CHECKING:
-    # These import PEFT, which a prediction does not need.
+    # These import PEFT, which a prediction does not need. They stay quoted, or `inspect.signature` would fail.
     from transformers import TrainerState, TrainingArguments
 
 # A head that is fitted anew for each evaluation on the way is fitted on about so many new examples, and so is the last.
@@ -35,7 +35,7 @@ HeadLoss = Callable[[Tensor, Tensor, Tensor], Tensor]
 class Step:
     """Where the training loop stands."""
 
-    state: "TrainerState"
+    state: "TrainerState"  # noqa: UP037
     optimizer: torch.optim.Optimizer
     backward: Callable[[Callable[[nn.Module], Tensor]], None]
     """Adds a pass to the step. Its argument runs the wrapped model, and returns a loss."""
@@ -53,7 +53,7 @@ class Step:
 class TaskContext:
     model: Model
     config: IncrementalConfig
-    args: "TrainingArguments"
+    args: "TrainingArguments"  # noqa: UP037
     processor: Processor
     inference: Inference
     previous: State | None

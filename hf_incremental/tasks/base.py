@@ -120,7 +120,7 @@ class TaskType(Objective):
         """The data set and collator, as `Trainer`'s own loader needs them."""
         return dataset, self.collator
 
-    def for_task(self, dataset: DatasetLike | None, context: TaskContext) -> "TaskType":
+    def for_task(self, dataset: DatasetLike | None, context: TaskContext) -> TaskType:
         """The variant that suits this data set, and what the context says of the model."""
         return self
 

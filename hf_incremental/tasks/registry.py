@@ -1,7 +1,5 @@
 """Find a model's task type."""
 
-from typing import TypeVar
-
 from hf_incremental.architecture import unwrapped
 from hf_incremental.errors import IncrementalError
 from hf_incremental.tasks.base import TaskType
@@ -16,11 +14,10 @@ from hf_incremental.tasks.traits import TRAITS, Traits
 from hf_incremental.tasks.undeclared import Undeclared
 from hf_incremental.types import Collator, Model
 
-Registered = TypeVar("Registered", bound=type[TaskType])
 _LATEST_FIRST: list[type[TaskType]] = []
 
 
-def register_task_type(task_type: Registered) -> Registered:
+def register_task_type[Registered: type[TaskType]](task_type: Registered) -> Registered:
     """Let `IncrementalTrainer` learn the models that a `TaskType` matches. It wins over those registered before it.
 
     Args:

@@ -1,7 +1,9 @@
 """The data loaders of a trainer."""
 
 import logging
+import sys
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -80,7 +82,7 @@ class Loading(TrainerPart):
             raise DataError("There are no rows to evaluate. Pass them as `eval_dataset`.")
         if not isinstance(task := self._task_type, HeadTask):
             dataset, collator = task.tokenized(test_dataset, self._processor)
-            with replaced(self, data_collator=collator):
+            with replaced(self, data_collator=collator), self._forking():
                 return super().get_test_dataloader(dataset)
         inputs = task.inputs(test_dataset, self._processor)
         examples = task.labelled(inputs) if has_labels(inputs) else inputs
@@ -110,7 +112,7 @@ class Loading(TrainerPart):
             and not (is_seen or is_stream(dataset) or self.args.train_sampling_strategy == "batch_rebalance")
         ):
             collator = task.task_type.training_collator(collator)
-        with replaced(self, train_dataset=dataset, data_collator=collator):
+        with replaced(self, train_dataset=dataset, data_collator=collator), self._forking():
             loader = super().get_train_dataloader()
         batches = getattr(loader.batch_sampler, "batch_sampler", loader.batch_sampler)
         if task is None or is_stream(dataset) or type(batches) is not BatchSampler:
@@ -120,6 +122,15 @@ class Loading(TrainerPart):
             # Its groups would depend on the number of processes.
             order = self._order(task, np.asarray(order.lengths), len(order))
         return self._sharded(loader, order, batches.batch_size)
+
+    @property
+    def _start_method(self) -> str | None:
+        """Collators refer to the model, which any start of a worker but a fork would pickle, with its hooks."""
+        forks = self.args.dataloader_num_workers and sys.platform != "win32"
+        return self.args.dataloader_multiprocessing_context or ("fork" if forks else None)
+
+    def _forking(self) -> AbstractContextManager[None]:
+        return replaced(self.args, dataloader_multiprocessing_context=self._start_method)
 
     def _loader(self, examples: Examples | Inputs, size: int, is_in_loop: bool) -> DataLoader[int]:
         args = self.args
@@ -131,7 +142,7 @@ class Loading(TrainerPart):
             pin_memory=args.dataloader_pin_memory and torch.accelerator.is_available(),
             persistent_workers=is_in_loop and args.dataloader_persistent_workers,
             prefetch_factor=args.dataloader_prefetch_factor,
-            multiprocessing_context=args.dataloader_multiprocessing_context,
+            multiprocessing_context=self._start_method,
             worker_init_fn=partial(seed_worker, num_workers=args.dataloader_num_workers, rank=args.process_index),
         )
 

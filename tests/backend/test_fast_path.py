@@ -216,6 +216,7 @@ def test_layers_that_are_run_again_take_no_shortcut(reentrant):
     close(*gradients)
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="This torch has dropped TorchScript's tracing")
 @pytest.mark.filterwarnings("ignore")
 def test_a_product_can_be_traced():
     values, weight = torch.randn(4, 256), torch.randn(256, 256)

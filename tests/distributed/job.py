@@ -17,9 +17,6 @@ from tests.distributed.scenarios import NO_DROPOUT, SCENARIOS, Place, Sharding, 
 from tests.tiny import FIRST, SECOND
 
 SHARDED = ["classifier", "hard_shutoff", "own_loss_and_ewc", "causal_lm", "lora", "resumed"]
-if torch.__version__ < "2.7":
-    # Its FSDP2 does not run on a CPU.
-    SHARDED = []
 
 
 def continued(place, start):

@@ -143,7 +143,7 @@ def failures(place, models):
         try:
             action()
         except (IncrementalError, RuntimeError) as error:
-            return str(error), all(map(torch.equal, before, map(local, model.parameters())))
+            return str(error), all(map(torch.equal, before, map(local, model.parameters()), strict=True))
         return None
 
     def breaks(layer, *_):

@@ -78,8 +78,6 @@ def test_two_processes_match_one_and_each_other(ranks, tmp_path, name):
 
 @pytest.mark.parametrize("saved", ["classifier0", "classifier1"], ids=["DDP", "FSDP2"])
 def test_a_task_learned_on_two_continues_on_one(folder, make_trainer, saved):
-    if saved == "classifier1" and not job.SHARDED:
-        pytest.skip("This torch cannot shard on a CPU")
     model = tiny.load(folder / "node0" / saved / "saved")
     trainer = make_trainer(model, tiny.rows(tiny.THIRD))
     trainer.train()

@@ -47,9 +47,9 @@ def test_four_pulls_follow_equation_8(held):
 
 def test_restoring_and_zeroing_are_exact(held):
     held, weights, anchors, masks = held
-    expected = list(map(torch.where, masks, anchors, weights))
+    expected = list(map(torch.where, masks, anchors, weights, strict=True))
     held.restore()
-    assert all(map(torch.equal, weights, expected))
+    assert all(map(torch.equal, weights, expected, strict=True))
     gradients = [torch.ones_like(values) for values in weights]
     held.zero([None, *gradients[1:]])
     assert all(torch.equal(values == 0, mask) for values, mask in zip(gradients[1:], masks[1:], strict=True))

@@ -70,6 +70,14 @@ def test_less_is_forgotten_than_under_the_stock_trainer(train, tmp_path, kind, h
     assert loss(first, SECOND) - loss(ours, SECOND) > 0.4 * (loss(first, SECOND) - loss(stock, SECOND))
 
 
+@pytest.mark.parametrize("kind", ["gpt2", "t5", "classifier"])
+def test_data_loader_workers_change_nothing(train, first_task, kind):
+    models = [tiny.load(first_task) if kind == "classifier" else language_model(kind) for _ in range(2)]
+    rows = tiny.rows(SECOND, 6) if kind == "classifier" else texts(SECOND, count=6)
+    trainers = [train(one, rows, num_train_epochs=1, dataloader_num_workers=n) for n, one in enumerate(models)]
+    assert trainers[1].evaluate(rows)["eval_loss"] == pytest.approx(trainers[0].evaluate(rows)["eval_loss"], rel=1e-3)
+
+
 @pytest.fixture(scope="module")
 def learned(tmp_path_factory):
     folder, options = tmp_path_factory.mktemp("language"), {"processing_class": tokenizer()}

@@ -131,7 +131,7 @@ def _row(name: str, number: int, example: str, intent: str) -> Row:
         try:
             described = json.loads(found[3]) if found[3] else {"entity": found[2]}
             labels = [one["entity"] for one in (described if isinstance(described, list) else [described])]
-        except (ValueError, KeyError, TypeError):
+        except ValueError, KeyError, TypeError:
             raise DataError(
                 f'{name}, line {number}: {found[0]} names no entity. Write it as [Paris]{{"entity": "city"}}.'
             ) from None

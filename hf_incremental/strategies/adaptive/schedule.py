@@ -35,7 +35,7 @@ class Adaptation:
     """The factor on α, or on EWC's λ."""
     share: float = DEFAULT_SHARE
 
-    def after(self, excess: float) -> "Adaptation":
+    def after(self, excess: float) -> Adaptation:
         """Both move by multiples, since the right values are not known to an order of magnitude."""
         odds = self.share / (1 - self.share) * SHARE_ODDS_STEP**excess
         strength = self.strength * STRENGTH_STEP**excess

@@ -26,7 +26,7 @@ class WeightedFeatures:
     target_weights: Tensor
     """How much each target counts."""
 
-    def __add__(self, other: "WeightedFeatures") -> "WeightedFeatures":
+    def __add__(self, other: WeightedFeatures) -> WeightedFeatures:
         return WeightedFeatures(
             *(torch.cat(pair) for pair in zip(vars(self).values(), vars(other).values(), strict=True))
         )

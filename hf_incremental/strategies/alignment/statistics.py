@@ -45,7 +45,7 @@ class LabelStatistics:
     residual: Tensor  # (d, d)
 
     @classmethod
-    def empty(cls, width: int) -> "LabelStatistics":
+    def empty(cls, width: int) -> LabelStatistics:
         zeros = torch.zeros
         return cls(zeros(0), zeros(0, width), zeros(0, DIRECTIONS, width), zeros(width, width))
 
@@ -55,10 +55,10 @@ class LabelStatistics:
         return values | {"directions": values["directions"].bfloat16()}
 
     @classmethod
-    def from_tensors(cls, tensors: dict[str, Tensor]) -> "LabelStatistics":
+    def from_tensors(cls, tensors: dict[str, Tensor]) -> LabelStatistics:
         return cls(**{field.name: tensors[field.name].float() for field in fields(cls)})
 
-    def grown(self, labels: int) -> "LabelStatistics":
+    def grown(self, labels: int) -> LabelStatistics:
         """A copy with room for `labels` labels."""
 
         def padded(values: Tensor) -> Tensor:
@@ -66,13 +66,13 @@ class LabelStatistics:
 
         return LabelStatistics(padded(self.counts), padded(self.means), padded(self.directions), self.residual.clone())
 
-    def beside(self, other: "LabelStatistics") -> "LabelStatistics":
+    def beside(self, other: LabelStatistics) -> LabelStatistics:
         """These statistics, and those of other labels."""
         size = max(len(self.counts), len(other.counts))
         ours, theirs = self.grown(size), other.grown(size)
         return LabelStatistics(*(getattr(ours, field.name) + getattr(theirs, field.name) for field in fields(self)))
 
-    def weighted(self, factor: float) -> "LabelStatistics":
+    def weighted(self, factor: float) -> LabelStatistics:
         """As if every row had come `factor` times."""
         return LabelStatistics(self.counts * factor, self.means, self.directions * factor**0.5, self.residual * factor)
 
@@ -104,14 +104,14 @@ class LabelStatistics:
         shrinkage += SHRINKAGE_ROWS * len(variances) / float(self.counts.sum())
         return axes * ((1 + shrinkage) / (variances + shrinkage * variances.mean())).sqrt() @ axes.T
 
-    def add(self, features: Tensor, labels: Tensor) -> "LabelStatistics":
+    def add(self, features: Tensor, labels: Tensor) -> LabelStatistics:
         """These statistics and those of more rows, whose `labels` are ids."""
         total = self
         for part, ids in zip(features.split(CHUNK_ROWS), labels.split(CHUNK_ROWS), strict=True):
             total = total._plus(part, ids)
         return total
 
-    def _plus(self, features: Tensor, labels: Tensor) -> "LabelStatistics":
+    def _plus(self, features: Tensor, labels: Tensor) -> LabelStatistics:
         total = self.grown(max(len(self.counts), int(labels.max()) + 1))
         ids, sizes = labels.unique(return_counts=True)
         deviations = {}
@@ -137,7 +137,7 @@ class LabelStatistics:
         self.directions[label, : len(own)] = oriented(own)
         self.residual.addmm_(own.T, own, alpha=-1)
 
-    def remove(self, features: Tensor, labels: Tensor) -> "LabelStatistics":
+    def remove(self, features: Tensor, labels: Tensor) -> LabelStatistics:
         """Without some of the rows. A label keeps a count of one, since its last rows cannot be told from drift."""
         left = self.grown(len(self.counts))
         for label in (one for one in labels.unique().tolist() if self.counts[one]):
@@ -154,7 +154,7 @@ class LabelStatistics:
             left.directions[label] = axes * kept.sqrt() @ axes.T @ self.directions[label]
         return replace(left, residual=self.residual * (left.counts.sum() / self.counts.sum()))
 
-    def recounted(self, counts: Tensor) -> "LabelStatistics":
+    def recounted(self, counts: Tensor) -> LabelStatistics:
         """As if each label's rows had come so often that they make these counts."""
         factors, total = (counts / self.counts).nan_to_num(0, 0), self.counts.sum().clamp(min=1)
         counts, directions = self.counts * factors, self.directions * factors.sqrt()[:, None, None]
@@ -162,7 +162,7 @@ class LabelStatistics:
             counts, self.means * (counts > 0)[:, None], directions, self.residual * (counts.sum() / total)
         )
 
-    def joined(self, source: int, target: int) -> "LabelStatistics":
+    def joined(self, source: int, target: int) -> LabelStatistics:
         """With the rows of the label `source` among those of `target`."""
         total, counts, means = self.grown(len(self.counts)), self.counts[[source, target]], self.means[[source, target]]
         between = (means[0] - means[1]) * (counts.prod() / counts.sum()).sqrt()
@@ -196,7 +196,7 @@ class LabelStatistics:
         matrix = torch.eye(width) + whiten @ torch.linalg.solve(gram, inputs.T @ (after - before))
         return matrix, after.mean(0) - origin @ matrix
 
-    def mapped(self, matrix: Tensor, shift: Tensor) -> "LabelStatistics":
+    def mapped(self, matrix: Tensor, shift: Tensor) -> LabelStatistics:
         return replace(
             self,
             means=(self.means @ matrix + shift) * (self.counts > 0)[:, None],
@@ -204,6 +204,6 @@ class LabelStatistics:
             residual=matrix.T @ self.residual @ matrix,
         )
 
-    def drift_compensated(self, before: Tensor, after: Tensor) -> "LabelStatistics":
+    def drift_compensated(self, before: Tensor, after: Tensor) -> LabelStatistics:
         """Follow an encoder that has moved."""
         return self.mapped(*self.drift(before, after))

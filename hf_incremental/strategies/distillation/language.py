@@ -67,7 +67,7 @@ class TokenDistillation(Strategy):
         old = [self._replayed(inputs) for inputs in stored.inputs.unpadded(drawn)]
         written = [
             self._replayed(self._conversations[at].example(), self._conversations[at])
-            for at in random.permutation(len(self._conversations))
+            for at in random.permutation(len(self._conversations)).tolist()
         ]
         self._pools = [(old, per_step), (written, conversations_per_step(context))]
 

@@ -29,7 +29,7 @@ class Importance(Mapping[str, Tensor]):
         levels[0] = 0
         return levels
 
-    def only(self, names: Container[str]) -> "Importance":
+    def only(self, names: Container[str]) -> Importance:
         kept = {key: codes for key, codes in self.tensors.items() if key.removesuffix(_TOP) in names}
         return Importance(kept, self._terms)
 
@@ -42,7 +42,7 @@ class Importance(Mapping[str, Tensor]):
     def __len__(self) -> int:
         return len(self.tensors) // 2
 
-    def plus(self, fisher: Mapping[str, Tensor]) -> "Importance":
+    def plus(self, fisher: Mapping[str, Tensor]) -> Importance:
         """This importance and one more task's. A head may have grown in between."""
         tensors = dict(self.tensors)
         for name, values in fisher.items():

@@ -102,7 +102,7 @@ def _add_row(loss: Tensor, sums: Sums) -> None:
 
 def _batches(
     model: nn.Module, rows: Batchable, groups: list[list[int]], batch_size: int, progress: str | None
-) -> Generator[tuple[Tensor, Batch], None, None]:
+) -> Generator[tuple[Tensor, Batch]]:
     with tqdm(total=sum(map(len, groups)), desc=progress, disable=not progress, unit="row", leave=False) as bar:
         for group in filter(None, groups):
             for chosen, batch in inference_batches(model, rows, group, batch_size):

@@ -80,9 +80,8 @@ def instructions(inference: Inference, template: ChatTemplate, order: Order) -> 
         scripts = [(Transcript.of(inference.model, ids), partial(write, random=random.spawn(1)[0])) for ids in sources]
         return decoded(inference, [sorted(scripts, key=lambda script: len(script[0].source or ()))], DESCRIPTION)
 
-    given = [
-        template.prompt(order.unlabeled[at]) for at in random.permutation(len(order.unlabeled))[: order.count // 2]
-    ]
+    drawn = random.permutation(len(order.unlabeled))[: order.count // 2].tolist()
+    given = [template.prompt(order.unlabeled[at]) for at in drawn]
     asks, subjects = int(order.count - len(given)) // 2, prompts.SUBJECTS.split(", ")
     for count, kinds, tasks in (
         (asks, prompts.QUESTIONS, prompts.ON_QUESTIONS),
@@ -93,7 +92,7 @@ def instructions(inference: Inference, template: ChatTemplate, order: Order) -> 
             text = template.tokenizer.decode(one.written(), skip_special_tokens=True)
             given.append(template.ids(random.choice(tasks).format(text)))
     territory = Territory(order.new)
-    return written([ids for ids in given if ids not in territory], order.long_reply, REPLY_TEMPERATURE)
+    return written([ids for ids in given if ids and ids not in territory], order.long_reply, REPLY_TEMPERATURE)
 
 
 def tool_schemas() -> list[Message]:

@@ -26,7 +26,7 @@ class Candidates:
     def __len__(self) -> int:
         return len(self.labels)
 
-    def __getitem__(self, positions: Tensor) -> "Candidates":
+    def __getitem__(self, positions: Tensor) -> Candidates:
         return Candidates(*(getattr(self, field.name)[positions] for field in fields(self)))
 
     def by_label(self) -> tuple[Tensor, ...]:

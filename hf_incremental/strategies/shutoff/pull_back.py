@@ -88,7 +88,7 @@ class HeldWeights:
         self._scratch = like.new_zeros(
             3 if self._lost_bits else 1, size, dtype=torch.promote_types(like.dtype, torch.float)
         )
-        self._windows = list(map(_Window, mask.split(size // _BLOCK), owners.split(size // _BLOCK)))
+        self._windows = list(map(_Window, mask.split(size // _BLOCK), owners.split(size // _BLOCK), strict=True))
         for index, start in enumerate(((blocks.cumsum(0) - blocks) * _BLOCK).tolist()):
             values, anchor = weights[index], anchors[index]
             mask.as_strided(values.shape, values.stride(), start).copy_(masks[index])
