@@ -5,8 +5,6 @@ import tempfile
 # Before anything imports the Hub client: no test may reach a network.
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ["USE_HUB_KERNELS"] = "0"
-# Mirrors ask for years, which overflow httpcore2 2.19 when it connects to the tests' own server.
-os.environ.pop("HF_HUB_ETAG_TIMEOUT", None)
 # Saving an adapter leaves a note there.
 os.environ["HF_ASSETS_CACHE"] = (_ASSETS := tempfile.TemporaryDirectory()).name
 os.environ.setdefault("OMP_NUM_THREADS", "1")
