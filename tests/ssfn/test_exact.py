@@ -139,6 +139,15 @@ def test_a_label_with_few_rows_is_not_drowned(blobs):
     assert right[~small].double().mean() > 0.9
 
 
+def test_a_rare_label_is_found_under_a_heavy_ridge():
+    rows, unseen = torch.randn(3003, 24), torch.randn(400, 24)
+    rows[:3, 0] += 5
+    unseen[:200, 0] += 5
+    labels, head = taught(rows, ["rare"] * 3 + ["other"] * 3000, ridge=100, width=128).solve()
+    found = (head(unseen).argmax(1) == labels.index("rare")).double()
+    assert found[:200].mean() > 0.7 and found[200:].mean() < 0.1
+
+
 @pytest.mark.parametrize(("labels", "spread"), [(2, 4.0), (2, 1.5), (6, 0.9)])
 def test_confidence_matches_accuracy_on_unseen_rows(blobs, labels, spread):
     features, names = blobs(rows=6000, labels=labels, spread=spread)

@@ -20,7 +20,7 @@ TIE_BREAK = 0.02
 BIAS_STEPS = 20
 # A label with a handful of rows has only begun to be collected. With so many, half of its rarity counts against it.
 COLLECTED_ROWS = 30
-LEAST_SHARE = 0.4
+LEAST_SHARE = 0.3
 Gradient = Callable[[Tensor, Tensor], Tensor]
 """Of a loss in the logits, from those and the labels' ids. Its scale does not matter."""
 
@@ -86,8 +86,9 @@ def _fit_softmax(
     targets = _drawn_labels(labels)
     draws = len(targets) // labels
     own_share = counts / (counts + TRUSTED_ROWS)
-    # The fewer rows a label has for each feature, the more of its Gaussian is chance.
-    decay = WEIGHT_DECAY * float(width / counts.mean()) ** 0.5 / labels
+    # The fewer rows a label has for each feature, the more of its Gaussian is chance. One large label must not
+    # hide a small one, so the mean is geometric.
+    decay = WEIGHT_DECAY * float(width / counts.log().mean().exp()) ** 0.5 / labels
     # Start from a soft nearest-mean classifier.
     scale = 1 / max(20.0, float(means.square().sum(1).mean()) / 10)
     weight, bias = scale * means, -scale / 2 * means.square().sum(1)
