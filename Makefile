@@ -3,6 +3,9 @@ BIN := .venv/bin
 READY := .venv/.ready
 PEERS := .venv-peers
 LOWEST := .venv-lowest
+# uv takes a third of pip's time for torch's 7 GB, and the environments share its files.
+CREATE = $(PYTHON) -m venv $(@D) && $(@D)/bin/python -m pip install --quiet uv
+INSTALL := python -m uv pip install --quiet --compile-bytecode
 
 .PHONY: demo docs test test-accuracy test-lowest test-matrix test-gpu benchmark benchmark-accuracy benchmark-chat benchmark-gpu lint
 
@@ -35,7 +38,7 @@ benchmark-accuracy: $(READY)
 	PYTHONPATH=benchmarks $(BIN)/python -m accuracy $(DATA)
 
 benchmark-chat: $(READY)
-	$(BIN)/python -m pip install --quiet -c constraints.txt -e '.[chat-benchmark]'
+	$(BIN)/$(INSTALL) -c constraints.txt -e '.[chat-benchmark]'
 	PYTHONPATH=benchmarks $(BIN)/python -m chat $(DATA)
 
 benchmark-gpu: $(READY)
@@ -47,18 +50,18 @@ lint: $(READY)
 	$(BIN)/mypy
 
 $(READY): pyproject.toml constraints.txt
-	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet -c constraints.txt -e '.[dev,docs]'
+	$(CREATE)
+	$(BIN)/$(INSTALL) -c constraints.txt -e '.[dev,docs]'
 	touch $@
 
 # Each package that pyproject.toml gives a lower bound is installed at that bound.
 $(LOWEST)/.ready: pyproject.toml
-	$(PYTHON) -m venv $(LOWEST)
+	$(CREATE)
 	grep -v '^requires' $< | grep -oE '[A-Za-z0-9_-]+>=[0-9.]+' | sed 's/>=/==/' > $(LOWEST)/constraints.txt
-	$(LOWEST)/bin/python -m pip install --quiet -c $(LOWEST)/constraints.txt -e '.[dev]'
+	$(LOWEST)/bin/$(INSTALL) -c $(LOWEST)/constraints.txt -e '.[dev]'
 	touch $@
 
 $(PEERS)/.ready: benchmarks/peers.txt
-	$(PYTHON) -m venv $(PEERS)
-	$(PEERS)/bin/python -m pip install --quiet -r benchmarks/peers.txt
+	$(CREATE)
+	$(PEERS)/bin/$(INSTALL) -r benchmarks/peers.txt
 	touch $@

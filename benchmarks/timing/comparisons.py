@@ -6,16 +6,18 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from hf_incremental.backend.products import bfloat16_is_native
 from timing.bench import Bench, median, run
 from timing.inputs import LANGUAGE_MODEL, Inputs, Update
 from timing.job import Figures
 from timing.table import cost, faster, whole
 
 UPDATE = "SSFN: 11 labels to 66"
-PRECISIONS = {"bfloat16": True, "float32": False}
+BF16 = bfloat16_is_native()
+PRECISIONS = ({"bfloat16": True} if BF16 else {}) | {"float32": False}
 PASSES = {"per_device_eval_batch_size": 256}
 TUNED = PASSES | {
-    "bf16": True,
+    "bf16": BF16,
     "per_device_train_batch_size": 32,
     "train_sampling_strategy": "group_by_length",
     "learning_rate": 1e-4,
@@ -35,9 +37,9 @@ def tuned_start(bench: Bench, update: Update, *flags: Any) -> Path:
 
 
 def _update(bench: Bench, update: Update, work: str, others: dict[str, Figures]) -> Iterator[str]:
-    """A peer's precision is bfloat16, as ours is, unless its name gives another."""
+    """A peer's precision is ours, bfloat16 where that is native, unless its name gives another."""
     start, rows = ssfn_start(bench, update), {"encoder": update.encoder, "rows": update.everything, "test": update.test}
-    peers = {"Encode and refit": bench.job("peers.refit", as_peer=True, bf16=True, **rows)} | others
+    peers = {"Encode and refit": bench.job("peers.refit", as_peer=True, bf16=BF16, **rows)} | others
     ours = median(lambda: bench.job("ours.task", model=start, rows=update.new, settings={}))
     command = median(lambda: bench.learn(start, update.new))
     ours["accuracy"] = bench.job("ours.task", model=start, rows=update.new, test=update.test, settings={})["accuracy"]
@@ -169,7 +171,7 @@ def around(through: str, task: Figures) -> str:
 
 def selection(bench: Bench, inputs: Inputs) -> Iterator[str]:
     model = bench.checkpoint("ssfn-all", ssfn_start(bench, inputs.short), inputs.short.new)
-    found = bench.job("ours.selection", model=model, rows=inputs.queries(100_000), bf16=True)
+    found = bench.job("ours.selection", model=model, rows=inputs.queries(100_000), bf16=BF16)
     encoder = found.pop("encoder")
     for name, ours in found.items():
         yield cost(f"{name}, on 100,000 rows", "Python", {"seconds": ours["seconds"]}, "The encoder pass", encoder)

@@ -100,7 +100,7 @@ def estimator(model: str, old: str, new: str, test: str) -> Figures:
     from sklearn.linear_model import LogisticRegression
 
     loaded = ModelSource(model).load_trained()
-    first, added, unseen = ((_features(*loaded, rows, True)[0].numpy(), read(rows)[1]) for rows in (old, new, test))
+    first, added, unseen = ((_features(*loaded, rows, False)[0].numpy(), read(rows)[1]) for rows in (old, new, test))
     head = hf_incremental.SSFNClassifier().fit(*first)
     with timed() as ours:
         head.partial_fit(*added)
