@@ -200,6 +200,11 @@ def test_forgetting_on_few_rows_is_not_measured_or_has_a_margin():
     assert "±" not in told(5000)
 
 
+def test_the_legend_explains_only_the_columns_that_are_shown():
+    measured = entry({1: (None, 1.0)})
+    assert all("Learned is" in text and "Old is" not in text for text in both_forms([measured]))
+
+
 def test_a_few_rows_make_no_headline():
     history = [entry({1: (None, 1.0)}, "rows set aside", rows=3, by_label={"a": [3, 3, 3]})]
     for text in both_forms(history):

@@ -156,11 +156,15 @@ class Report:
         return {name: cells for name, cells in columns.items() if set(cells) != {ABSENT}}
 
     def task_legend(self) -> str:
-        unit = "" if self.is_loss else " in percent"
-        return (
-            f"Scores are {self.measure_name}{unit}. Old is on all earlier tasks' rows, before and after the task. "
-            "Learned is the task's own score just after it, and Now is its latest."
-        ) + " Eval is the loss on all of the task's evaluation rows." * ("Eval after" in self.task_table())
+        unit, shown = "" if self.is_loss else " in percent", self.task_table()
+        meanings = {
+            "Old after": "Old is on all earlier tasks' rows, before and after the task.",
+            "Learned": "Learned is the task's own score just after it.",
+            "Now": "Now is its latest.",
+            "Eval after": "Eval is the loss on all of the task's evaluation rows.",
+        }
+        told = [meaning for column, meaning in meanings.items() if column in shown]
+        return " ".join([f"Scores are {self.measure_name}{unit}.", *told])
 
     def lost_labels(self) -> dict[int, list[LostLabel]]:
         """For each task that compared labels, those that fell, the worst first."""
