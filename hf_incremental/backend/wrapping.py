@@ -106,8 +106,13 @@ def _unwrap(trainer: Trainer, model: Model) -> None:
 @contextmanager
 def _training_shards(trainer: Trainer) -> Iterator[None]:
     model, state = trainer.model, trainer.accelerator.gradient_state
-    # Gradients that wait for a step's last batch would be whole.
-    with replaced(state, plugin_kwargs=state.plugin_kwargs | {"sync_each_batch": True}), loading_whole_tensors(model):
+    with ExitStack() as undo:
+        # Gradients that wait for a step's last batch would be whole.
+        undo.enter_context(replaced(state, plugin_kwargs=state.plugin_kwargs | {"sync_each_batch": True}))
+        undo.enter_context(loading_whole_tensors(model))
+        if trainer.accelerator.is_fsdp2:
+            # Sharding has renamed the blocks' classes, and Accelerate would look for them again.
+            undo.enter_context(replaced(trainer.accelerator.state.fsdp_plugin, transformer_cls_names_to_wrap=[]))
         yield
     reshard(model)
 

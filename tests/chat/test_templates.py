@@ -29,7 +29,9 @@ THINKERS = {"deepseek_r1_distill": "</s>", "deepseekv3": "</s>", "olmo3_think": 
 
 
 def template_of(name):
-    text = (Path(trl.__file__).parent / "chat_templates" / f"{name}.jinja").read_text()
+    if not (folder := Path(trl.__file__).parent / "chat_templates").is_dir():
+        pytest.skip("This TRL ships no templates")
+    text = (folder / f"{name}.jinja").read_text()
     core = Tokenizer(models.BPE({byte: id for id, byte in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}, []))
     core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     marks = {

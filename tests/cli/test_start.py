@@ -1,16 +1,22 @@
 """A command imports only the libraries that it uses, and exits at once: those are most of a short call's time."""
 
+import inspect
 import json
 import runpy
 import subprocess
 import sys
 
 import pytest
+from transformers.generation import candidate_generator
 
 from hf_incremental.tasks import task_types, traits
 from tests import tiny
 
 LIBRARIES = {"torch", "transformers", "datasets", "pandas", "pyarrow", "scipy", "sklearn", "peft", "evaluate"}
+FOR_TRAINING = {"peft", "sklearn", "evaluate"}
+if "sklearn" in inspect.getsource(candidate_generator):
+    # In these releases of Transformers, every model imports it.
+    FOR_TRAINING.remove("sklearn")
 
 
 def libraries_after(code, *arguments):
@@ -35,12 +41,12 @@ def test_predict_imports_nothing_that_only_training_needs(first_task, write):
     flags = ("predict", "--model", first_task, "--data", write("rows.csv", tiny.rows(tiny.FIRST)))
     # The garbage collector must pass over torch's objects, although `predict` imports it only for a checkpoint.
     code = "assert cli.main(sys.argv[1:]) == 0 and id(sys.modules['torch']) not in map(id, gc.get_objects())"
-    assert libraries_after(code, *flags).isdisjoint({"peft", "sklearn", "evaluate"})
+    assert libraries_after(code, *flags).isdisjoint(FOR_TRAINING)
 
 
 @pytest.mark.parametrize("name", ["evaluate", "merge", "forget", "rename", "calibrate"])
 def test_a_command_that_does_not_train_leaves_out_peft(name):
-    assert libraries_after("cli.imported(sys.argv[1])", name).isdisjoint({"peft", "sklearn", "evaluate"})
+    assert libraries_after("cli.imported(sys.argv[1])", name).isdisjoint(FOR_TRAINING)
 
 
 def test_the_traits_of_a_task_type_are_those_of_its_class():
