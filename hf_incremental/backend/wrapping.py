@@ -106,6 +106,8 @@ def _unwrap(trainer: Trainer, model: Model) -> None:
 @contextmanager
 def _training_shards(trainer: Trainer) -> Iterator[None]:
     model, state = trainer.model, trainer.accelerator.gradient_state
+    # The optimizer must get the shards, which an older `Trainer` does not see to.
+    reshard(model)
     with ExitStack() as undo:
         # Gradients that wait for a step's last batch would be whole.
         undo.enter_context(replaced(state, plugin_kwargs=state.plugin_kwargs | {"sync_each_batch": True}))

@@ -1,6 +1,5 @@
 """A command imports only the libraries that it uses, and exits at once: those are most of a short call's time."""
 
-import inspect
 import json
 import runpy
 import subprocess
@@ -14,7 +13,7 @@ from tests import tiny
 
 LIBRARIES = {"torch", "transformers", "datasets", "pandas", "pyarrow", "scipy", "sklearn", "peft", "evaluate"}
 FOR_TRAINING = {"peft", "sklearn", "evaluate"}
-if "sklearn" in inspect.getsource(candidate_generator):
+if hasattr(candidate_generator, "roc_curve"):
     # In these releases of Transformers, every model imports it.
     FOR_TRAINING.remove("sklearn")
 

@@ -356,7 +356,7 @@ def test_a_schedule_free_optimizer_leaves_a_model_that_can_be_saved(make_trainer
 def test_a_frozen_adapter_is_refused(make_trainer, task, checkpointing):
     base, rows = (language_model("llama"), texts(FIRST)) if task == "CAUSAL_LM" else (fresh(), numbered(FIRST))
     model = peft.get_peft_model(base, peft.LoraConfig(task_type=task, inference_mode=True))
-    trainer = make_trainer(model, rows, activation_checkpointing=checkpointing)
+    trainer = make_trainer(model, rows, **{tiny.CHECKPOINTING: checkpointing})
     with pytest.raises(IncrementalError, match="is_trainable=True"):
         trainer.train()
     assert not trainer.history
