@@ -160,7 +160,7 @@ def first_task(case, root):
         # "all-linear" would adapt a tagger's head, and an encoder-decoder's, which this leaves frozen.
         linear = [name for name, one in model.named_modules() if isinstance(one, torch.nn.Linear | transformers.Conv1D)]
         is_known = case.kind not in ENCODER_DECODERS and peft_task != "TOKEN_CLS"
-        layers = "all-linear" if is_known else linear[:-1]
+        layers = "all-linear" if is_known else [name for name in linear[:-1] if name != "classifier"]
         settings = peft.LoraConfig(task_type=peft_task, r=2, target_modules=layers)
         found = by_script(case, peft.get_peft_model(model, settings), FIRST, output)
     else:
