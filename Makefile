@@ -3,8 +3,8 @@ BIN := .venv/bin
 READY := .venv/.ready
 PEERS := .venv-peers
 LOWEST := .venv-lowest
-# uv takes a third of pip's time for torch's 7 GB, and the environments share its files.
-CREATE = $(PYTHON) -m venv $(@D) && $(@D)/bin/python -m pip install --quiet uv
+# uv takes half of pip's time for torch's 7 GB, and the environments share its files.
+CREATE = $(PYTHON) -m venv --clear $(@D) && $(@D)/bin/python -m pip install --quiet uv
 INSTALL := python -m uv pip install --quiet --compile-bytecode
 
 .PHONY: demo docs test test-accuracy test-lowest test-matrix test-gpu benchmark benchmark-accuracy benchmark-chat benchmark-gpu lint

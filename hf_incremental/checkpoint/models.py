@@ -44,7 +44,7 @@ class ModelSource:
         transformers.logging.disable_progress_bar()
         self.name, self._base, path = name, base_model, Path(name)
         if not path.exists() and (path.is_absolute() or name.startswith(".") or name.split("@")[0].count("/") > 1):
-            raise CheckpointError(f"No folder {name} exists. Check the path.")
+            raise CheckpointError(f"No folder {name} exists. Check the path and its permissions.")
         repository, _, revision = name.partition("@")
         self._place, self._revision = (
             (str(current_version(path)), None) if path.exists() else (repository, revision or None)

@@ -72,7 +72,10 @@ def _open(source: str, request: Request, stack: ExitStack) -> Table:
     if not source or not path.exists():
         if _could_be_hub_id(source):
             return _data_sets().read_hub(source, request)
-        raise DataError(f"{source}: no such file or folder. Check the path; a Hub data set is written owner/name.")
+        raise DataError(
+            f"{source}: no such file or folder. Check the path and its permissions; a Hub data set is written "
+            "owner/name."
+        )
     if (path / ".argilla").is_dir() and (path / argilla.RECORDS).is_file():
         return _open(str(path / argilla.RECORDS), request, stack)
     if path.is_dir():

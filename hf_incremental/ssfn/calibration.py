@@ -17,9 +17,6 @@ _KNEE = 0.2
 _ENOUGH_ROWS = 100
 _GAIN_POWER = 0.72
 _RARE_GAIN, _RIVAL_PENALTY = 2.0, 2.0
-# A few unlike rows are little evidence, and get a ridge under which not even they would win. Their gain makes up for
-# it, but only so far, or a label that is mere noise would take other labels' rows.
-_LEAST_OWN_SCORE, _MOST_MAKEUP = 0.1, 4
 _NEAREST_MEAN_SHARE = 0.25
 # Keeps the logits finite where the rows are fitted perfectly.
 _LEAST_ERROR = 0.02
@@ -42,7 +39,6 @@ def balanced(
     gains *= counts.sum() / (gains * counts).sum()
     rare = (gains > _RARE_GAIN).nonzero().flatten()
     rivals = means[rare] @ weight.T + bias
-    gains[rare] *= (_LEAST_OWN_SCORE / rivals[range(len(rare)), rare].abs()).clamp(1, _MOST_MAKEUP)
     rivals[range(len(rare)), rare] = 0
     penalty = _RIVAL_PENALTY * (gains[rare] - _RARE_GAIN) * rivals.T
     weight, bias = gains[:, None] * weight - penalty @ weight[rare], gains * bias - penalty @ bias[rare]

@@ -22,6 +22,9 @@ from hf_incremental.tasks.chat import Chat, was_chat
 from hf_incremental.tasks.language import LanguageTask
 from hf_incremental.types import Collator, DatasetLike, Model, Outputs, Processor
 
+# In two epochs these are under 60 steps, too few to learn a new form of answer.
+FEW_ROWS = 240
+
 
 class Seq2Seq(LanguageTask):
     name, peft_task = "seq2seq", "SEQ_2_SEQ_LM"
@@ -56,7 +59,8 @@ class Seq2Seq(LanguageTask):
     ) -> dict[str, float]:
         """One that follows instructions has more to lose."""
         is_chat = was_chat(state) or self.chats(Inference(self.model), processor)
-        return {} if is_chat else super().training_defaults(dataset, processor, state)
+        epochs = {"num_train_epochs": 3} if len(dataset) < FEW_ROWS else {}
+        return {} if is_chat else super().training_defaults(dataset, processor, state) | epochs
 
     def chats(self, inference: Inference, processor: Processor | None) -> bool:
         """Nothing in its configuration says so. A model that translates or summarises would repeat the question."""

@@ -1,7 +1,7 @@
 """The data loaders of a trainer."""
 
 import logging
-import sys
+import multiprocessing
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -125,8 +125,9 @@ class Loading(TrainerPart):
 
     @property
     def _start_method(self) -> str | None:
-        """Collators refer to the model, which any start of a worker but a fork would pickle, with its hooks."""
-        forks = self.args.dataloader_num_workers and sys.platform != "win32"
+        """Collators refer to the model, which Linux's default, a fork server, would pickle with its hooks."""
+        usual = multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
+        forks = self.args.dataloader_num_workers and usual == "forkserver"
         return self.args.dataloader_multiprocessing_context or ("fork" if forks else None)
 
     def _forking(self) -> AbstractContextManager[None]:

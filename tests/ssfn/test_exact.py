@@ -139,13 +139,10 @@ def test_a_label_with_few_rows_is_not_drowned(blobs):
     assert right[~small].double().mean() > 0.9
 
 
-def test_a_rare_label_is_found_under_a_heavy_ridge():
-    rows, unseen = torch.randn(3003, 24), torch.randn(400, 24)
-    rows[:3, 0] += 5
-    unseen[:200, 0] += 5
-    labels, head = taught(rows, ["rare"] * 3 + ["other"] * 3000, ridge=100, width=128).solve()
-    found = (head(unseen).argmax(1) == labels.index("rare")).double()
-    assert found[:200].mean() > 0.7 and found[200:].mean() < 0.1
+def test_stray_labels_leave_a_large_one_its_rows():
+    names = [f"stray{at % 5}" for at in range(15)] + ["large"] * 1000
+    labels, head = taught(torch.randn(len(names), 24), names, width=128).solve()
+    assert (head(torch.randn(500, 24)).argmax(1) == labels.index("large")).double().mean() > 0.95
 
 
 @pytest.mark.parametrize(("labels", "spread"), [(2, 4.0), (2, 1.5), (6, 0.9)])

@@ -20,7 +20,7 @@ TIE_BREAK = 0.02
 BIAS_STEPS = 20
 # A label with a handful of rows has only begun to be collected. With so many, half of its rarity counts against it.
 COLLECTED_ROWS = 30
-LEAST_SHARE = 0.3
+LEAST_SHARE = 0.4
 Gradient = Callable[[Tensor, Tensor], Tensor]
 """Of a loss in the logits, from those and the labels' ids. Its scale does not matter."""
 
