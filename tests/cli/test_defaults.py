@@ -11,6 +11,7 @@ from hf_incremental.cli.learn import CommandTrainer
 from hf_incremental.tasks import task_type, task_type_named
 from tests import tiny
 from tests.tiny import FIRST, SECOND, THIRD
+from tests.trainer.test_language import language_model, texts, tokenizer
 
 
 @pytest.fixture
@@ -42,6 +43,13 @@ def test_a_narrow_multi_label_encoder_gets_a_higher_rate(args_of, encoder):
     assert args_of(encoder, rows, "--method", "finetune").learning_rate == 1e-4
     flags = ["--method", "finetune", "--task", "multi-label", "--overwrite"]
     assert args_of(encoder, rows, *flags).learning_rate == 3e-4
+
+
+@pytest.mark.parametrize(("rows", "epochs"), [(40, 3), (90, 2)])
+def test_a_small_sequence_to_sequence_task_gets_a_third_epoch(args_of, tmp_path, rows, epochs):
+    for part in (language_model("t5"), tokenizer()):
+        part.save_pretrained(tmp_path / "t5")
+    assert args_of(tmp_path / "t5", texts(FIRST, count=rows), "--generated-rows", 0).num_train_epochs == epochs
 
 
 @pytest.mark.parametrize(("size", "rate"), [(0.02, 1e-4), (0.15, 3e-4), (2.0, 1e-3)])
