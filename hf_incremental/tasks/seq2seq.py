@@ -22,15 +22,14 @@ from hf_incremental.tasks.chat import Chat, was_chat
 from hf_incremental.tasks.language import LanguageTask
 from hf_incremental.types import Collator, DatasetLike, Model, Outputs, Processor
 
-# In two epochs these are under 60 steps, too few to learn a new form of answer.
-FEW_ROWS = 240
-
 
 class Seq2Seq(LanguageTask):
     name, peft_task = "seq2seq", "SEQ_2_SEQ_LM"
     auto_classes = ("AutoModelForSeq2SeqLM",)
     file_target = "text_to_text"
     targets_follow_tokens = False
+    # Fewer steps are too few to learn a new form of answer.
+    min_steps, epoch_range = 60, (2, 3)
     _sample = generation.answers
     _encode_conversation = conversations.for_encoder_decoder
 
@@ -58,9 +57,9 @@ class Seq2Seq(LanguageTask):
         self, dataset: DatasetLike, processor: Processor, state: State | None = None
     ) -> dict[str, float]:
         """One that follows instructions has more to lose."""
-        is_chat = was_chat(state) or self.chats(Inference(self.model), processor)
-        epochs = {"num_train_epochs": 3} if len(dataset) < FEW_ROWS else {}
-        return {} if is_chat else super().training_defaults(dataset, processor, state) | epochs
+        if was_chat(state) or self.chats(Inference(self.model), processor):
+            return {"num_train_epochs": self.epoch_range[0]}
+        return super().training_defaults(dataset, processor, state)
 
     def chats(self, inference: Inference, processor: Processor | None) -> bool:
         """Nothing in its configuration says so. A model that translates or summarises would repeat the question."""
