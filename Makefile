@@ -7,7 +7,7 @@ LOWEST := .venv-lowest
 CREATE = $(PYTHON) -m venv --clear $(@D) && $(@D)/bin/python -m pip install --quiet uv
 INSTALL := python -m uv pip install --quiet --compile-bytecode
 
-.PHONY: demo docs test test-accuracy test-lowest test-matrix test-gpu benchmark benchmark-accuracy benchmark-chat benchmark-gpu lint
+.PHONY: demo docs test test-accuracy test-distributed test-lowest test-matrix test-gpu benchmark benchmark-accuracy benchmark-chat benchmark-gpu lint
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py
@@ -23,7 +23,10 @@ test-accuracy: $(READY)
 	PYTHONPATH=benchmarks $(BIN)/python -m accuracy.quick
 
 test-lowest: $(LOWEST)/.ready
-	$(LOWEST)/bin/python -m pytest -q -n auto --maxprocesses 4
+	$(LOWEST)/bin/python -m pytest -q -m 'not matrix' -n auto --maxprocesses 4
+
+test-distributed: $(READY)
+	$(BIN)/python -m pytest -q -m two_processes
 
 test-matrix: $(READY)
 	$(BIN)/python -m pytest -q -m matrix
