@@ -7,7 +7,7 @@ LOWEST := .venv-lowest
 CREATE = $(PYTHON) -m venv --clear $(@D) && $(@D)/bin/python -m pip install --quiet uv
 INSTALL := python -m uv pip install --quiet --compile-bytecode
 
-.PHONY: demo docs test test-accuracy test-distributed test-lowest test-matrix test-gpu benchmark benchmark-accuracy benchmark-chat benchmark-gpu lint
+.PHONY: demo docs test test-accuracy test-slow test-lowest test-matrix test-gpu benchmark benchmark-accuracy benchmark-chat benchmark-gpu lint
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py
@@ -25,8 +25,8 @@ test-accuracy: $(READY)
 test-lowest: $(LOWEST)/.ready
 	$(LOWEST)/bin/python -m pytest -q -m 'not matrix' -n auto --maxprocesses 4
 
-test-distributed: $(READY)
-	$(BIN)/python -m pytest -q -m two_processes
+test-slow: $(READY)
+	$(BIN)/python -m pytest -q -m slow -n auto --maxprocesses 4
 
 test-matrix: $(READY)
 	$(BIN)/python -m pytest -q -m matrix
@@ -55,6 +55,7 @@ lint: $(READY)
 $(READY): pyproject.toml constraints.txt
 	$(CREATE)
 	$(BIN)/$(INSTALL) -c constraints.txt -e '.[dev,docs]'
+	$(BIN)/python -m compileall -q hf_incremental
 	touch $@
 
 # Each package that pyproject.toml gives a lower bound is installed at that bound.

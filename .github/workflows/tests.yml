@@ -15,7 +15,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        command: [.ci/run, make test-distributed, make test-lowest]
+        command: [.ci/run, make test-slow, make test-lowest]
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5

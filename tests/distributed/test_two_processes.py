@@ -19,7 +19,7 @@ from tests import tiny
 from tests.distributed import job, sharded
 from tests.distributed.scenarios import NO_DROPOUT, SCENARIOS, Place, assert_same, outcome
 
-pytestmark = pytest.mark.two_processes
+pytestmark = pytest.mark.slow
 LOOPBACK = dict.fromkeys(["GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"], socket.if_nameindex()[0][1])
 on_shards = pytest.mark.skipif(not sharded.CAN_RUN, reason="These releases cannot load a model as shards")
 

@@ -50,6 +50,7 @@ def scores(config, seeds=3, learning_rate=1e-2):
     return _scores(json.dumps(config), seeds, learning_rate)
 
 
+@pytest.mark.slow
 def test_the_new_task_needs_training_and_training_alone_forgets_the_old():
     assert scores({}, 1, learning_rate=0)[1] < 0.5
     old, new = scores(ONLY_ALIGNMENT)
@@ -78,6 +79,7 @@ def test_the_defaults_learn_and_keep():
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_a_strategy_keeps_what_is_lost_without_it(strategy, seeds):
     old, new = scores(ONLY_ALIGNMENT | strategy, seeds)
     assert old > scores(ONLY_ALIGNMENT, seeds)[0] + 0.3

@@ -79,6 +79,7 @@ def weighted(cls, how, loss):
 
 
 @pytest.mark.parametrize("how", ["compute_loss_func", "compute_loss", "training_step", "forward"])
+@pytest.mark.slow
 def test_class_weights_set_a_rare_labels_recall(make_trainer, cls, how):
     recalls = []
     for weight in (1.0, 9.0, 50.0):
